@@ -1,0 +1,44 @@
+"""A process cluster for WSGI and ASGI apps, with lossless reloads and a shared cache."""
+
+# Names load at first use, so that `rollcluster status` starts about as fast as Python does.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rollcluster import cache_sync as cache_sync
+    from rollcluster import worker as worker
+    from rollcluster.config.conf import conf as conf
+    from rollcluster.hooks import before_release as before_release
+    from rollcluster.hooks import on_drain as on_drain
+    from rollcluster.hooks import on_worker_start as on_worker_start
+    from rollcluster.hooks import on_worker_stop as on_worker_stop
+    from rollcluster.hooks import singleton as singleton
+    from rollcluster.launch import start as start
+    from rollcluster.worker.logs import LogHandler as LogHandler
+    from rollcluster.worker.steering import reload as reload
+    from rollcluster.worker.steering import reset_reload as reset_reload
+
+from rollcluster.errors import *  # noqa: E402, F403
+
+_SUBMODULES = ("cache_sync", "worker")
+_HOMES = {
+    "config.conf": ("conf",),
+    "hooks": ("before_release", "on_drain", "on_worker_start", "on_worker_stop", "singleton"),
+    "launch": ("start",),
+    "worker.logs": ("LogHandler",),
+    "worker.steering": ("reload", "reset_reload"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        from importlib import import_module
+
+        if name in _SUBMODULES:
+            return import_module(f"{__name__}.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return [*globals(), *_SUBMODULES, *(name for names in _HOMES.values() for name in names)]

@@ -1,0 +1,3 @@
+from rollcluster.cli import main
+
+main()

@@ -1,0 +1,47 @@
+"""Shared memory that tells a replica, with no system call, whether it may be out of date.
+
+Each writer has a seat with a counter. To write, it counts, sends, and then stamps: it puts a value
+that was never used before in the key's bucket and in the bucket for all keys. The master stamps
+again before it relays or answers a change, in case the writer has not got that far.
+
+So a reader that finds a stamp which it has already caught up with may read at once. Otherwise it
+notes the stamp, and adds up the counters. The sum is at least the number of requests sent, so a
+replica that has applied that many requests has applied all that were sent.
+
+Every word has one purpose and is written whole, so there is no lock to die with a process.
+"""
+
+import mmap
+import os
+import threading
+
+from rollcluster.wire.cache import BUCKETS
+
+SEATS = 4096
+ALL = 0
+MASTER_SEAT = 0
+SEAT_SHIFT = 50  # a stamp is its writer's seat and count
+
+
+class Board:
+    def __init__(self, fd: int) -> None:
+        words = memoryview(mmap.mmap(fd, 0)).cast("Q")
+        self.stamps = words[: BUCKETS + 1]
+        self.counters = words[BUCKETS + 1 : -1]
+        self.seats_used = words[-1:]
+        self._fence = threading.Lock()
+
+    @staticmethod
+    def create() -> int:
+        fd = os.memfd_create("rollcluster-board")
+        os.ftruncate(fd, 8 * (BUCKETS + 1 + SEATS + 1))
+        return fd
+
+    def sent(self) -> int:
+        """At least the number of requests that were sent before any stamp seen so far."""
+        # ARM may reorder the caller's load of a stamp with these loads, but not across a release
+        # that is followed by an acquire. Writers get their order from the system call.
+        with self._fence:
+            pass
+        with self._fence:
+            return sum(self.counters[: self.seats_used[0]])

@@ -1,0 +1,143 @@
+"""This process's copy of the cache. It changes only by what its link delivers."""
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from rollcluster.cache.link import Link, LocalLink
+from rollcluster.cache.listeners import Audience, Listener
+from rollcluster.cache.pipe import PipeLink
+from rollcluster.wire import cache as wire
+from rollcluster.wire import dial
+
+
+class Table:
+    """One store's entries. A snapshot replaces the dict whole, so readers need no lock."""
+
+    __slots__ = ("entries",)
+
+    def __init__(self) -> None:
+        self.entries: dict[wire.Key, wire.Entry] = {}
+
+
+class Unlinked(Link):
+    """Links up at first use, so that importing the cache opens nothing."""
+
+    stamps = (1,)
+
+    def __init__(self, connect: Callable[[], Link]) -> None:
+        self._connect = connect
+
+    def refresh(self, key: wire.Key | None) -> None:
+        self._connect()
+
+    def ask(self, kind: Callable[..., wire.Request], store: str, *arguments: Any) -> int:
+        return self._connect().ask(kind, store, *arguments)
+
+
+class Replica:
+    def __init__(self) -> None:
+        self.tables: defaultdict[str, Table] = defaultdict(Table)
+        self.audience = Audience()
+        self.link: Link = Unlinked(self.connect)
+        self._limits: dict[str, tuple[int | None, bool]] = {}
+        self._loading: defaultdict[str, Table] | None = None
+        self._connecting = threading.RLock()
+        self._applying = threading.Lock()
+        os.register_at_fork(after_in_child=self._reset_after_fork)
+
+    def connect(self) -> Link:
+        with self._connecting:
+            if isinstance(self.link, Unlinked):
+                link = PipeLink(self) if dial.locate else LocalLink(self.apply)
+                for store, limits in self._limits.items():
+                    link.ask(wire.Configure, store, *limits)
+                self.link = link
+            return self.link
+
+    def disconnect(self) -> None:
+        """Forget everything and end our threads, as a process must before it forks workers."""
+        link, self.link = self.link, Unlinked(self.connect)
+        if isinstance(link, PipeLink):
+            link.close()
+        for listener in self.audience.listeners:
+            listener.stop()
+        for table in self.tables.values():
+            table.entries = {}
+
+    def configure(self, store: str, max_size: int | None, evict: bool) -> None:
+        with self._connecting:
+            self._limits[store] = max_size, evict
+            if not isinstance(self.link, Unlinked):
+                self.link.ask(wire.Configure, store, max_size, evict)
+
+    def listen(self, listener: Listener) -> None:
+        if not isinstance(self.link, Unlinked):
+            self.link.refresh(None)
+        with self._applying:
+            self.audience.listeners.append(listener)
+            if not self.audience.deaf:
+                listener.start_over(self.tables[listener.store].entries, missed=False)
+
+    def apply(self, changes: list[wire.Change]) -> None:
+        with self._applying:
+            tables = self.tables if self._loading is None else self._loading
+            heard = self.audience.listeners and tables is self.tables and not self.audience.deaf
+            for store, key, entry, pid in changes:
+                table = tables[store]
+                before = table.entries
+                if key is None:
+                    table.entries = {}
+                elif entry is None:
+                    before.pop(key, None)
+                else:
+                    before[key] = entry = wire.restored(entry)
+                if heard:
+                    self._tell((store, key, entry, pid), before)
+
+    def load(self, message: wire.SnapshotBegins | wire.SnapshotPart | wire.SnapshotEnds) -> None:
+        if isinstance(message, wire.SnapshotBegins) or self._loading is None:
+            self._loading = defaultdict(Table)
+        elif isinstance(message, wire.SnapshotPart):
+            self._loading[message.store].entries.update(message.lasting)
+            self._loading[message.store].entries.update(message.expiring)
+        else:
+            with self._applying:
+                for store in {*self.tables, *self._loading}:
+                    self.tables[store].entries = self._loading[store].entries
+                self._loading = None
+                for listener in () if self.audience.deaf else self.audience.listeners:
+                    missed = not isinstance(self.link, Unlinked)
+                    listener.start_over(self.tables[listener.store].entries, missed)
+
+    def lose(self, link: Link) -> None:
+        if self.link is link:
+            self.link = Unlinked(self.connect)
+
+    def _tell(self, change: wire.Change, before: dict[wire.Key, wire.Entry]) -> None:
+        store, key, entry, pid = change
+        for listener in self.audience.listeners:
+            if listener.store != store:
+                continue
+            if key is None:
+                listener.hear_cleared(before, pid)
+            elif not listener.hear(key, entry, pid):
+                listener.start_over(before, missed=True)
+
+    def _reset_after_fork(self) -> None:
+        """The child must not speak from its parent's seat. It joins anew if it uses the cache."""
+        self._connecting = threading.RLock()
+        self._applying = threading.Lock()
+        self._loading = None
+        self.audience.reset_after_fork()
+        if isinstance(self.link, LocalLink):
+            self.link.deciding = threading.Lock()
+        elif isinstance(self.link, PipeLink):
+            self.link.abandon()
+            self.link = Unlinked(self.connect)
+            self.audience.deaf = True
+
+
+replica = Replica()

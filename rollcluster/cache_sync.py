@@ -1,0 +1,100 @@
+"""An in-memory cache that every worker of a cluster agrees on.
+
+The functions here act on the default store; `store(name)` gives others with the same methods.
+Outside a cluster they act on a store that is private to the process.
+"""
+
+import re
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from rollcluster import registry
+from rollcluster.cache.codec import Id, Lifetime
+from rollcluster.cache.listeners import Change
+from rollcluster.cache.memoize import Memo, memoized
+from rollcluster.cache.replica import replica
+from rollcluster.cache.store import Store
+from rollcluster.config.fields import parse_size
+from rollcluster.errors import CacheFull, CacheUnavailable, CacheValueError
+from rollcluster.wire import dial
+
+__all__ = [
+    "CacheFull", "CacheUnavailable", "CacheValueError", "Change", "Id", "Store",
+    "aadd", "aclear", "add", "adelete", "aget", "aincr", "apop", "asave", "atouch", "attach",
+    "aupdate", "clear", "delete", "get", "incr", "items", "keys", "memoize", "on_change", "pop",
+    "save", "store", "touch", "update",
+]  # fmt: skip
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_stores: dict[str, Store] = {}
+
+
+def store(
+    name: str = "default", *, max_size: int | str | None = None, evict: bool = False
+) -> Store:
+    """The store of that name. `max_size` is bytes, or text like "64MB".
+
+    When it or the whole cache is full, a store raises CacheFull, or with `evict` drops the entries
+    that were written longest ago. A call with neither option leaves the store as it is.
+    """
+    if name not in _stores:
+        if not isinstance(name, str) or not re.fullmatch(r"[ -~]{1,100}", name):
+            raise CacheValueError(f"a store cannot be named {name!r}; use up to 100 ASCII letters")
+        _stores.setdefault(name, Store(name))
+    if max_size is not None or evict:
+        _stores[name].limit(None if max_size is None else _size(max_size), evict)
+    return _stores[name]
+
+
+def memoize(
+    *,
+    ttl: Lifetime = None,
+    across_releases: bool = False,
+    timeout: float = 60,
+    store: Store | None = None,
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Cache a sync or async function's results by its arguments, computing each once.
+
+    Other callers wait up to `timeout` seconds for the one that computes. A new release computes
+    afresh unless `across_releases` is set. Results live in an evicting store of 64 MB, or `store`.
+    """
+    results = store or _memoize_store()
+    return lambda function: memoized(
+        function, Memo(function, results, ttl, across_releases, timeout)
+    )
+
+
+def attach(name: str) -> None:
+    """Join the running cluster of that name, from a script. Raises NotRunning without it."""
+    registry.find(name=name)
+    replica.disconnect()
+    dial.locate = lambda: str(registry.find(name=name)["address"])
+    replica.connect()
+
+
+def _size(given: int | str) -> int:
+    try:
+        return parse_size(str(given))
+    except ValueError as error:
+        raise CacheValueError(f"max_size: {error}") from None
+
+
+def _memoize_store() -> Store:
+    return store("memoize", max_size="64MB", evict=True)
+
+
+_default = store()
+get, aget = _default.get, _default.aget
+save, asave = _default.save, _default.asave
+delete, adelete = _default.delete, _default.adelete
+add, aadd = _default.add, _default.aadd
+incr, aincr = _default.incr, _default.aincr
+update, aupdate = _default.update, _default.aupdate
+pop, apop = _default.pop, _default.apop
+touch, atouch = _default.touch, _default.atouch
+clear, aclear = _default.clear, _default.aclear
+items = _default.items
+keys = _default.keys
+on_change = _default.on_change

@@ -1,0 +1,1 @@
+"""Turns keywords, flags, variables and files into `Settings`."""

@@ -1,0 +1,79 @@
+"""Works out how this program was started, so that each release can be started the same way."""
+
+import os
+import shutil
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from rollcluster import registry
+from rollcluster.config.load import Layer
+from rollcluster.wire.messages import Launch
+
+_FLAGS_WITH_VALUES = ("-W", "-X", "--check-hash-based-pycs")
+
+
+def environ_at_launch() -> dict[str, str]:
+    """Not os.environ: what load_dotenv put there would hide the next release's values."""
+    entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    return {name: value for name, equals, value in (e.partition("=") for e in entries) if equals}
+
+
+def describe_script(given: Layer, environ: Mapping[str, str], serves_http: bool) -> Launch:
+    _, is_module, target, arguments = _split_command(sys.orig_argv[1:])
+    # The script may have changed directory since. Its own path tells where it began.
+    began_in = str(sys.modules["__main__"].__file__).removesuffix("/" + target)
+    directory = began_in if not is_module and os.path.isdir(began_in) else os.getcwd()
+    directory = registry.as_typed(directory, environ.get("PWD", ""))
+    return msgspec.structs.replace(
+        describe_command(target, False, directory, given),
+        kind="module" if is_module else "script",
+        target=target if is_module else os.path.join(directory, target),
+        arguments=arguments,
+        serves_http=serves_http,
+    )
+
+
+def describe_command(target: str, is_factory: bool, directory: str, given: Layer) -> Launch:
+    return Launch(
+        kind="factory" if is_factory else "app",
+        target=target,
+        python=_python_as_typed(directory),
+        python_flags=_split_command(sys.orig_argv[1:])[0],
+        directory=directory,
+        serves_http=bool(target),
+        given={name: value for name, value in given.items() if name != "conf"},
+        started_ns=time.time_ns(),
+    )
+
+
+def _split_command(words: list[str]) -> tuple[tuple[str, ...], bool, str, tuple[str, ...]]:
+    """Python's own flags; whether it runs a module; that module or script; and its arguments."""
+    flags: list[str] = []
+    rest = iter(words)
+    for word in rest:
+        if not word.startswith("-"):
+            return tuple(flags), False, word, tuple(rest)
+        letters, is_module, module = word.partition("m")
+        if is_module and not word.startswith(_FLAGS_WITH_VALUES):  # -m, -um or -mapp
+            flags += [letters] if letters != "-" else []
+            return tuple(flags), True, module or next(rest), tuple(rest)
+        if word == "-c":
+            break
+        flags += [word, next(rest)] if word in _FLAGS_WITH_VALUES else [word]
+    return tuple(flags), False, "", ()
+
+
+def _python_as_typed(directory: str) -> str:
+    """This interpreter by a path through the `current` symlink, if the release has its own."""
+    real_bin, name = os.path.realpath(os.path.dirname(sys.executable)), Path(sys.executable).name
+    if Path(real_bin).is_relative_to(release := os.path.realpath(directory)):
+        return os.path.join(directory, os.path.relpath(real_bin, release), name)
+    for typed in sys.argv[0], shutil.which(sys.orig_argv[0]) or "":
+        typed_bin = os.path.dirname(os.path.join(registry.typed_directory(), typed))
+        if os.path.realpath(typed_bin) == real_bin:
+            return os.path.join(typed_bin, name)
+    return sys.executable

@@ -1,0 +1,110 @@
+"""A Django cache backend: `"BACKEND": "rollcluster.contrib.django.Cache"`.
+
+OPTIONS are STORE ("django") and MAX_SIZE ("128MB"). LOCATION names a cluster for processes outside
+it, such as management commands, to attach to; without it they get a private cache.
+"""
+
+import asyncio
+import hashlib
+import logging
+from contextlib import suppress
+from typing import Any
+
+from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
+
+from rollcluster import cache_sync
+from rollcluster.cache.codec import MISSING
+from rollcluster.errors import CacheFull, CacheValueError
+from rollcluster.wire import dial
+from rollcluster.wire.cache import MAX_ID_SIZE
+
+log = logging.getLogger("rollcluster")
+
+
+class Cache(BaseCache):
+    def __init__(self, location: str, params: dict[str, Any]) -> None:
+        super().__init__(params)
+        options = params.get("OPTIONS", {})
+        self._location = location
+        self._evicting = cache_sync.store(
+            options.get("STORE", "django"), max_size=options.get("MAX_SIZE", "128MB"), evict=True
+        )
+
+    @property
+    def _store(self) -> cache_sync.Store:
+        # Not in __init__: `manage.py migrate` builds every backend, also before a first start.
+        if self._location and dial.locate is None:
+            cache_sync.attach(self._location)
+        return self._evicting
+
+    def get(self, key: Any, default: Any = None, version: int | None = None) -> Any:
+        return self._store.get(self._id(key, version), default)
+
+    def set(
+        self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
+    ) -> None:
+        self._set(self._id(key, version), value, self._ttl(timeout))
+
+    def set_many(
+        self, data: dict[Any, Any], timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
+    ) -> list[Any]:
+        ttl = self._ttl(timeout)
+        return [key for key in data if not self._set(self._id(key, version), data[key], ttl)]
+
+    def add(
+        self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
+    ) -> bool:
+        id, ttl = self._id(key, version), self._ttl(timeout)
+        if ttl == 0:
+            return id not in self._store
+        with suppress(CacheFull):
+            return self._store.add(id, value, ttl)
+        return False
+
+    def touch(self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
+        if (ttl := self._ttl(timeout)) == 0:
+            return self.delete(key, version)
+        return self._store.touch(self._id(key, version), ttl)
+
+    def delete(self, key: Any, version: int | None = None) -> bool:
+        return self._store.pop(self._id(key, version), MISSING) is not MISSING
+
+    def incr(self, key: Any, delta: int = 1, version: int | None = None) -> int:
+        def add_delta(value: Any) -> Any:
+            if value is None:
+                raise ValueError(f"Key '{key}' not found")
+            return value + delta
+
+        result: int = self._store.update(self._id(key, version), add_delta)
+        return result
+
+    async def aincr(self, key: Any, delta: int = 1, version: int | None = None) -> int:
+        # Django's own is a get and a set, which is not atomic.
+        return await asyncio.to_thread(self.incr, key, delta, version)
+
+    def has_key(self, key: Any, version: int | None = None) -> bool:
+        return self._id(key, version) in self._store
+
+    def clear(self) -> None:
+        self._store.clear()
+
+    def _set(self, id: str, value: Any, ttl: float | None) -> bool:
+        if ttl != 0:
+            try:
+                self._store.save(id, value, ttl)
+            except (CacheFull, CacheValueError) as error:
+                if error.__cause__:  # it cannot be pickled, which is the caller's bug
+                    raise
+                log.warning("%r is not cached: %s", id, error)
+            else:
+                return True
+        self._store.delete(id)  # or the old value would stand in for the new
+        return ttl == 0
+
+    def _id(self, key: Any, version: int | None) -> str:
+        id = self.make_and_validate_key(key, version)
+        return id if len(id) <= MAX_ID_SIZE else hashlib.sha256(id.encode()).hexdigest()
+
+    def _ttl(self, timeout: Any) -> float | None:
+        seconds = self.default_timeout if timeout is DEFAULT_TIMEOUT else timeout
+        return None if seconds is None else max(seconds, 0)

@@ -1,0 +1,19 @@
+"""The `rollcluster_local` fixture, which pytest finds by itself."""
+
+from collections.abc import Iterator
+
+import pytest
+
+
+@pytest.fixture
+def rollcluster_local(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    """Give the test empty, private stores. Listeners that it adds are removed afterwards."""
+    from rollcluster.cache.replica import replica
+    from rollcluster.wire import dial
+
+    listeners = list(replica.audience.listeners)
+    replica.disconnect()
+    monkeypatch.setattr(dial, "locate", None)
+    yield
+    replica.disconnect()
+    replica.audience.listeners[:] = listeners

@@ -1,0 +1,100 @@
+"""Decides who may steer the cluster."""
+
+import asyncio
+import ipaddress
+import os
+import secrets
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from rollcluster.settings import Settings
+from rollcluster.wire.messages import Caller
+
+LOOKUPS_PER_SECOND = 20
+_UNIX_LISTENING = 0x10000  # __SO_ACCEPTCON
+_REMEDY = (
+    "run `rollcluster reload`, or send the header "
+    "'Authorization: Bearer TOKEN' with the output of `rollcluster token`"
+)
+
+
+class Access:
+    def __init__(self) -> None:
+        self._generated = secrets.token_urlsafe(32)
+        self._lookups: deque[float] = deque([0.0], maxlen=LOOKUPS_PER_SECOND)
+        self._looking = asyncio.Semaphore(1)
+
+    def token(self, settings: Settings) -> str:
+        return settings.token or self._generated
+
+    def is_token(self, offered: str | None, settings: Settings) -> bool:
+        offered = offered or ""
+        return offered.isascii() and secrets.compare_digest(offered, self.token(settings))
+
+    async def refusal(self, caller: Caller, settings: Settings) -> str | None:
+        """Why this caller of the app's own port may not steer, or None if it may."""
+        if self.is_token(caller.token, settings):
+            return None
+        if caller.token is not None:
+            return f"the token is wrong; {_REMEDY}"
+        is_trusting = not settings.token and settings.profile != "production"
+        if is_trusting and caller.direct and caller.client and caller.server:
+            client, server = _plain(caller.client), _plain(caller.server)
+            if ipaddress.ip_address(client[0]).is_loopback:
+                if not self._may_look_up():
+                    return f"too many callers without a token; wait a second, or {_REMEDY}"
+                async with self._looking:
+                    if await asyncio.to_thread(_is_users_own_command, client, server):
+                        return None
+        return f"this caller may not steer the cluster; {_REMEDY}"
+
+    def _may_look_up(self) -> bool:
+        now = time.monotonic()
+        if len(self._lookups) == LOOKUPS_PER_SECOND and now - self._lookups[0] < 1:
+            return False
+        self._lookups.append(now)
+        return True
+
+
+def _is_users_own_command(client: tuple[str, int], server: tuple[str, int]) -> bool:
+    """Like `curl`, and unlike a proxy, a server tricked into a fetch, or the app itself."""
+    sockets = psutil.net_connections("tcp")
+    owners = {s.pid for s in sockets if (_plain(s.laddr), _plain(s.raddr)) == (client, server)}
+    with suppress(psutil.Error, OSError):
+        if len(owners) == 1 and (pid := owners.pop()):
+            caller = psutil.Process(pid)
+            lineage = [caller, *caller.parents()]
+            return (
+                caller.uids().real == caller.uids().effective == os.geteuid()
+                and all(process.pid != os.getpid() for process in lineage)
+                and not any(_listens(process.pid) for process in lineage[:2])
+            )
+    return False
+
+
+def _listens(pid: int) -> bool:
+    """Raises OSError for a process that we may not inspect, such as a proxy's root parent."""
+    # psutil credits a shared socket to one of its holders only, and skips unix sockets' states.
+    listening = set()
+    for table in "tcp", "tcp6":
+        with suppress(FileNotFoundError):
+            listening |= {row[9] for row in _rows(pid, table) if row[3] == "0A"}
+    listening |= {row[6] for row in _rows(pid, "unix") if int(row[3], 16) & _UNIX_LISTENING}
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if os.readlink(fd).removeprefix("socket:[").removesuffix("]") in listening:
+                return True
+    return False
+
+
+def _rows(pid: int, table: str) -> list[list[str]]:
+    lines = Path(f"/proc/{pid}/net/{table}").read_text(errors="replace").split("\n")[1:]
+    return [row for line in lines if len(row := line.split()) > 6]
+
+
+def _plain(address: tuple[str, int] | tuple[()]) -> tuple[str, int]:
+    return (address[0].removeprefix("::ffff:"), address[1]) if address else ("", 0)

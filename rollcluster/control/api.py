@@ -1,0 +1,151 @@
+"""The control API's routes."""
+
+import base64
+import binascii
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from rollcluster.control import metrics, status
+from rollcluster.errors import ConfigError, NotRunning, RollclusterError
+from rollcluster.master.journal import Entry
+from rollcluster.wire.messages import WEB
+
+if TYPE_CHECKING:
+    from rollcluster.control.server import ControlServer
+
+MAX_BODY = 32 * 1024 * 1024
+_READ_ONLY = ("/", "/status", "/traffic", "/metrics")
+_DASHBOARD = files(__package__).joinpath("dashboard.html").read_text(encoding="utf-8")
+_HEADERS = {
+    "cache-control": "no-store",
+    "x-content-type-options": "nosniff",
+    "content-security-policy": (
+        "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+        "connect-src 'self'; img-src data:; frame-ancestors 'none'"
+    ),
+}
+
+
+class Scale(msgspec.Struct):
+    workers: int
+    pool: str = WEB
+
+
+def create_api(server: "ControlServer") -> Starlette:
+    master = server.master
+    supervisor = master.supervisor
+
+    async def dashboard(_: Request) -> Response:
+        return HTMLResponse(_DASHBOARD, headers=_HEADERS)
+
+    async def prometheus(_: Request) -> Response:
+        text = metrics.render(await status.describe(master))
+        return Response(text, media_type=metrics.CONTENT_TYPE)
+
+    async def report(_: Request) -> Response:
+        return _json(await status.describe(master))
+
+    async def traffic(_: Request) -> Response:
+        return _json(list(server.traffic))
+
+    async def reload(request: Request) -> Response:
+        entry = supervisor.reload()
+        if request.query_params.get("wait", "0").lower() not in ("0", "false", "no"):
+            await entry.wait()
+        return _json(entry.details(), status_of(entry))
+
+    async def rollout(request: Request) -> Response:
+        """With ?after=N, waits until there are more than N steps."""
+        entry = supervisor.journal.get(request.path_params["generation"])
+        if entry is None:
+            return _json({"error": "there is no record of that rollout"}, 404)
+        if (after := request.query_params.get("after", "")).isdecimal():
+            await entry.wait(beyond_step=int(after))
+        return _json(entry.details())
+
+    async def reset(_: Request) -> Response:
+        supervisor.reset()
+        return _json({"state": "reset"})
+
+    async def scale(request: Request) -> Response:
+        wanted = msgspec.json.decode(await read_body(request), type=Scale)
+        supervisor.scale(wanted.pool, wanted.workers)
+        return _json({"pool": wanted.pool, "workers": wanted.workers}, 202)
+
+    async def stop(_: Request) -> Response:
+        master.stop()
+        return _json({"state": "stopping"}, 202)
+
+    async def token(_: Request) -> Response:
+        return _json({"token": server.access.token(supervisor.settings)})
+
+    async def refuse(_: Request, error: Exception) -> Response:
+        return _json({"error": str(error)}, 503 if isinstance(error, NotRunning) else 400)
+
+    return Starlette(
+        routes=[
+            Route("/", dashboard),
+            Route("/metrics", prometheus),
+            Route("/status", report),
+            Route("/traffic", traffic),
+            Route("/reload", reload, methods=["GET", "POST"]),
+            Route("/reload-reset", reset, methods=["GET", "POST"]),
+            Route("/rollouts/{generation:int}", rollout),
+            Route("/scale", scale, methods=["POST"]),
+            Route("/stop", stop, methods=["POST"]),
+            Route("/token", token),
+        ],
+        exception_handlers={RollclusterError: refuse, msgspec.DecodeError: refuse},
+    )
+
+
+def status_of(entry: Entry) -> int:
+    return 202 if not entry.is_over else 500 if entry.failure else 200
+
+
+def with_token(api: ASGIApp, is_token: Callable[[str | None], bool]) -> ASGIApp:
+    """Guard the API for TCP. Browsers log in by Basic authentication, the token as the password."""
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope)
+        scheme, _, offered = request.headers.get("authorization", "").partition(" ")
+        is_browser = scheme.lower() == "basic"
+        answer: ASGIApp = api
+        if not is_token(_password(offered) if is_browser else offered.strip()):
+            answer = _json({"error": "this needs the token; `rollcluster token` prints it"}, 401)
+            answer.headers["www-authenticate"] = 'Basic realm="rollcluster"'
+        elif is_browser and not (scope["path"] in _READ_ONLY or "x-rollcluster" in request.headers):
+            # A browser adds the password to any site's requests. It sends another site's own
+            # headers only after a preflight, which we never pass.
+            answer = _json({"error": "send the token as 'Authorization: Bearer TOKEN'"}, 403)
+        await answer(scope, receive, send)
+
+    return guarded
+
+
+async def read_body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY:
+            raise ConfigError(f"the body is over {MAX_BODY} bytes; send less")
+    return bytes(body)
+
+
+def _password(credentials: str) -> str | None:
+    with suppress(binascii.Error, ValueError):
+        return base64.b64decode(credentials).decode().partition(":")[2]
+    return None
+
+
+def _json(content: Any, status_code: int = 200) -> Response:
+    return JSONResponse(content, status_code, _HEADERS)

@@ -1,0 +1,98 @@
+"""Describes the cluster, for `rollcluster status`, the dashboard and the metrics."""
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from rollcluster.master.roster import FREE_RESTARTS, Phase
+from rollcluster.master.supervisor import Supervisor
+from rollcluster.master.watch import private_memory
+from rollcluster.master.worker import Worker
+
+if TYPE_CHECKING:
+    from rollcluster.master.main import Master
+
+TOTALS = ("requests", "errors", "crashes", "recycles", "reloads_complete", "reloads_failed")
+
+
+async def describe(master: "Master") -> dict[str, Any]:
+    supervisor, now = master.supervisor, time.monotonic()
+    current, problems = supervisor.machine.current, _problems(supervisor, now)
+    in_order = sorted(supervisor.workers.values(), key=lambda w: (w.member.slot, w.member.key))
+    workers = [_worker(worker, supervisor, now) for worker in in_order]
+    status = {
+        "name": master.name,
+        "pid": os.getpid(),
+        "state": _state(supervisor, problems),
+        "problems": problems,
+        "generation": current and current.generation,
+        "uptime": round(time.time() - master.launch.started_ns / 1e9, 1),
+        "directory": master.launch.directory,
+        "listening": master.urls,
+        "admin": master.admin_url,
+        "address": master.address,
+        "log_index": master.log_index,
+        "pools": {p: supervisor.machine.size(p, current) for p in current.sizes} if current else {},
+        "templates": [
+            {"generation": release.generation, "pid": release.template.pid}
+            for release in supervisor.releases.values()
+            if release.template
+        ],
+        "workers": workers,
+        "totals": {name: supervisor.totals[name] for name in TOTALS},
+        "cache": master.relay.ledger.stats(),
+        "rollouts": [entry.details() for entry in supervisor.journal.values()],
+    }
+    await asyncio.to_thread(_add_memory, workers)  # the kernel walks every page for this
+    return status
+
+
+def _state(supervisor: Supervisor, problems: list[str]) -> str:
+    machine = supervisor.machine
+    if machine.stopping:
+        return "stopping"
+    if machine.current is None:
+        return "starting"
+    return "reloading" if machine.rollout else "degraded" if problems else "serving"
+
+
+def _problems(supervisor: Supervisor, now: float) -> list[str]:
+    roster, goal = supervisor.machine.roster, supervisor.machine.goal()
+    problems = []
+    for slot, backoff in roster.backoffs.items():
+        if slot in goal and backoff.failures > FREE_RESTARTS:
+            retry = f", next try in {backoff.until - now:.1f}s" if backoff.until > now else ""
+            cause = supervisor.last_crash.get(slot, "")
+            problems.append(
+                f"{slot} is in a crash loop ({backoff.failures} in a row{retry}): {cause}"
+            )
+    return problems
+
+
+def _worker(worker: Worker, supervisor: Supervisor, now: float) -> dict[str, Any]:
+    member, usage = worker.member, supervisor.watch.usage.get(worker)
+    return {
+        "pool": member.slot.pool,
+        "id": member.slot.number,
+        "pid": worker.pid,
+        "state": Phase.DRAINING if supervisor.machine.stopping else member.phase,
+        "accepting": member.accepting,
+        "generation": member.generation,
+        "uptime": round(max(now - worker.forked, 0), 1),
+        "cpu_percent": round(usage.cpu_percent, 1) if usage else 0,
+        "memory": 0,
+        "connections": worker.vitals.connections,
+        "requests": worker.vitals.requests,
+        "errors": worker.vitals.errors,
+    }
+
+
+def _add_memory(workers: list[dict[str, Any]]) -> None:
+    for worker in workers:
+        with suppress(psutil.Error):
+            if worker["pid"]:
+                worker["memory"] = private_memory(psutil.Process(worker["pid"]))

@@ -1,0 +1,362 @@
+"""Carries out what the rollout machine decides, and tells it what happens."""
+
+import asyncio
+import logging
+import socket
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from typing import Any
+
+from rollcluster.config.fields import fields
+from rollcluster.errors import ConfigError, NotRunning
+from rollcluster.master import events as e
+from rollcluster.master import handover
+from rollcluster.master.children import Children, describe_exit
+from rollcluster.master.journal import Entry, Journal
+from rollcluster.master.release import Context, Release, ReleaseError
+from rollcluster.master.rollout import Machine, Stage
+from rollcluster.master.roster import Member, Order, Phase, Slot
+from rollcluster.master.watch import Watch
+from rollcluster.master.worker import Worker
+from rollcluster.settings import Settings
+from rollcluster.wire import messages as wire
+from rollcluster.wire.channel import Message
+
+log = logging.getLogger("rollcluster")
+
+MAX_WORKERS = 512
+_MESSAGES = {"accept": wire.Accept(), "park": wire.Park(), "drain": wire.Drain()}
+
+
+class Supervisor:
+    def __init__(
+        self,
+        launch: wire.Launch,
+        settings: Settings,
+        cluster: str,
+        address: str,
+        listeners: Sequence[int],
+    ) -> None:
+        self.settings = settings  # of the release that serves
+        self.machine = Machine()
+        self.journal = Journal()
+        self.watch = Watch()
+        self.workers: dict[int, Worker] = {}
+        self.releases: dict[int, Release] = {}
+        self.totals: Counter[str] = Counter()
+        self.last_crash: dict[Slot, str] = {}
+        self.children = Children(cluster)
+        self.children.on_exit = self._reaped
+        self.children.set_grace(settings.graceful_timeout)
+        self.on_rollout: Callable[[Entry], None] = lambda entry: None
+        self._context = Context(
+            launch, cluster, address, self.children, self._child_exited, self._template_changed
+        )
+        self._settings_at_launch = settings
+        self._listeners = listeners
+        self._balancer = handover.Balancer()
+        self._events: deque[e.Event] = deque()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._loading: asyncio.Task[None] | None = None
+        self._first_template: tuple[int, socket.socket] | None = None
+        self._worker_left = asyncio.Event()
+
+    # What operators ask for
+
+    def start(self, first_template: tuple[int, socket.socket] | None) -> Entry:
+        self._first_template = first_template
+        return self._request()
+
+    def reload(self) -> Entry:
+        if self.machine.stopping:
+            raise NotRunning("the cluster is stopping")
+        log.info("reload requested")
+        if self.machine.rollout or self.machine.queued:
+            log.info("reload already in progress; another will follow it")
+        return self._request()
+
+    def reset(self) -> None:
+        log.info("reset requested")
+        self._dispatch(e.ResetRequested())
+
+    def size(self, pool: str) -> int:
+        plan = self.machine.current
+        if plan is None or self.machine.stopping:
+            raise NotRunning("the cluster is starting or stopping; try again when it serves")
+        if pool not in plan.sizes or Slot(pool, 0).exclusive:
+            raise ConfigError(f"there is no pool {pool!r} to scale")
+        return self.machine.size(pool, plan)
+
+    def scale(self, pool: str, size: int) -> None:
+        least = 1 if pool == wire.WEB else 0
+        if not least <= size <= MAX_WORKERS:
+            raise ConfigError(
+                f"cannot scale to {size}; give a number from {least} to {MAX_WORKERS}"
+            )
+        log.info("scaling %s from %d to %d workers", pool, self.size(pool), size)
+        self._dispatch(e.ScaleRequested(pool, size))
+
+    async def stop(self) -> None:
+        self._dispatch(e.StopRequested())
+        deadline = time.monotonic() + self.settings.graceful_timeout
+        # Services go last, since the requests that are finishing may call them.
+        callers = [
+            w for w in self.workers.values() if not w.member.slot.pool.startswith(wire.SERVICE)
+        ]
+        for stopping in callers, list(self.workers.values()):
+            for worker in stopping:
+                self._stop(worker, min(deadline, worker.grace_ends))
+            while any(worker.member.key in self.workers for worker in stopping):
+                self._worker_left.clear()
+                await self._worker_left.wait()
+        templates = [r.template.exited for r in self.releases.values() if r.template]
+        for release in self.releases.values():
+            release.dismiss()
+        if templates:
+            await asyncio.wait(templates, timeout=1)
+
+    def hurry(self) -> None:
+        for worker in self.workers.values():
+            self._stop(worker, time.monotonic())
+            asyncio.get_running_loop().call_later(1.5, worker.kill, "the stop was hurried")
+
+    def tick(self) -> None:
+        now, workers = time.monotonic(), list(self.workers.values())
+        self.watch.enforce_deadlines(workers, now)
+        self.children.forget_empty_groups()
+        if self.machine.stopping:
+            return
+        for worker in workers:
+            if reason := self.watch.wear(worker, now):
+                self._recycle(worker, reason)
+        if not self.machine.rollout:
+            self._balancer.balance(workers, now)
+        if self.machine.rollout or self.machine.roster.backoffs:
+            self._dispatch(e.TimePassed())
+
+    # The machine
+
+    def _request(self) -> Entry:
+        entry = self.journal[self.machine.next_generation]
+        self._dispatch(e.ReloadRequested())
+        return entry
+
+    def _dispatch(self, event: e.Event) -> None:
+        self._events.append(event)
+        if len(self._events) > 1:
+            return  # an action caused it; the outer call gets to it in order
+        while self._events:
+            try:
+                for action in self.machine.step(self._events[0], time.monotonic()):
+                    self._perform(action)
+            finally:
+                self._events.popleft()
+
+    def _perform(self, action: e.Action) -> None:
+        match action:
+            case Order("boot", member):
+                worker = Worker(member, self.releases[member.generation], self._hear)
+                self.workers[member.key] = worker
+                self._spawn(self._supervise(worker))
+            case Order("kill", member):
+                self.workers[member.key].kill("it was no longer wanted")
+            case Order(verb, member):
+                self._order(self.workers[member.key], verb)
+            case e.Load(generation):
+                self.releases[generation] = Release(self._context, generation, self.settings)
+                self._loading = self._spawn(self._load(self.releases[generation]))
+                self.journal[generation].note(f"importing generation {generation}")
+                self.on_rollout(self.journal[generation])
+            case e.Report(generation, text, done, total):
+                entry = self.journal[generation]
+                entry.done, entry.total = done, total
+                entry.note(text)
+            case e.Finish(generation, failure):
+                self._finish(generation, failure)
+
+    def _order(self, worker: Worker, verb: str) -> None:
+        worker.send(_MESSAGES[verb])
+        if verb == "drain":
+            worker.grace_ends = time.monotonic() + worker.release.settings.graceful_timeout
+        elif verb == "accept":
+            log.info("worker up %s", worker)
+            if reason := self.watch.wear(worker, time.monotonic()):  # notes its starting size
+                self._recycle(worker, reason)
+
+    def _finish(self, generation: int, failure: e.Failure | None) -> None:
+        entry, current = self.journal[generation], self.machine.current
+        was_running = entry.state == "running"
+        entry.finish(failure)
+        if was_running and self._loading:
+            self._loading.cancel()
+        if not failure:
+            self.settings = self.releases[generation].settings
+            self.children.set_grace(self.settings.graceful_timeout)
+            self.last_crash.clear()
+        for number in [n for n in self.releases if n <= generation]:
+            is_current = current and number == current.generation
+            if not is_current and (was_running or number == generation):
+                self.releases.pop(number).dismiss()
+        if current and generation > 1:
+            self.totals["reloads_failed" if failure else "reloads_complete"] += 1
+            if failure:
+                still = f"generation {current.generation} is still serving"
+                log.error("reload failed: %s; %s%s", failure.reason, still, _below(failure))
+            else:
+                log.info("reload complete: generation %d in %.2fs", generation, entry.seconds)
+        if was_running:
+            self.on_rollout(entry)
+
+    # Releases
+
+    async def _load(self, release: Release) -> None:
+        started, self._first_template = self._first_template, None
+        try:
+            imported = await release.load(started)
+            self._review(release, imported)
+            if imported.has_before_release:
+                await self._run_before_release(release)
+        except ReleaseError as error:
+            self._dispatch(e.LoadFailed(release.generation, error.failure))
+            return
+        if not self.machine.current:
+            log.info("master starting %d workers", sum(imported.pools.values()))
+        settings = imported.settings
+        plan = e.Plan(release.generation, imported.pools, settings.pause, settings.canary)
+        self._dispatch(e.Loaded(plan))
+
+    def _review(self, release: Release, imported: wire.Imported) -> None:
+        if imported.serves_http != bool(self._listeners):
+            raise ReleaseError(e.Failure("to add or remove the web app, restart the cluster"))
+        warnings = [
+            f"{name} cannot change while the cluster runs; restart it to apply the new value"
+            for name, field in fields().items()
+            if field.fixed
+            if getattr(imported.settings, name) != getattr(self._settings_at_launch, name)
+        ]
+        if imported.hazard:
+            warnings.append(
+                f"the import left {imported.hazard}, so each worker imports the app for itself; "
+                "create it in the app factory for faster reloads and less memory"
+            )
+        for warning in warnings:
+            log.warning("%s", warning)
+            self.journal[release.generation].note(warning)
+
+    async def _run_before_release(self, release: Release) -> None:
+        self.journal[release.generation].note("running before_release")
+        key = next(self.machine.roster.keys)
+        member = Member(key, Slot(wire.BEFORE_RELEASE, 0), release.generation)
+        worker = self.workers[key] = Worker(member, release, self._hear)
+        run = asyncio.create_task(worker.run(()))
+        run.add_done_callback(lambda _: self._forget(worker))
+        try:
+            failure = await asyncio.shield(run)
+        finally:
+            if not run.done():
+                worker.kill("its rollout was abandoned")
+        if worker.code != 0 or worker.failure:
+            reason = f"before_release failed: {failure.reason}"
+            raise ReleaseError(e.Failure(reason, failure.traceback))
+
+    def _template_changed(self, release: Release, alive: bool) -> None:
+        self._dispatch(e.TemplateChanged(release.generation, alive))
+        if not alive and not self.machine.stopping and release.generation in self.releases:
+            # Now, while the disk most likely still holds that release.
+            log.warning("the template of generation %d died; importing again", release.generation)
+            self._spawn(self._restore_template(release))
+
+    async def _restore_template(self, release: Release) -> None:
+        await asyncio.sleep(0.2)  # keeps a template that dies at once from spinning
+        if release.generation in self.releases and not self.machine.stopping:
+            try:
+                await release.restore_template()
+            except ReleaseError as error:
+                log.error("the template failed: %s%s", error.failure.reason, _below(error.failure))
+
+    # Workers
+
+    async def _supervise(self, worker: Worker) -> None:
+        member = worker.member
+        failure = await worker.run(self._listeners if member.slot.pool == wire.WEB else ())
+        self._forget(worker)
+        rollout = self.machine.rollout
+        if member.phase is not Phase.DRAINING and not self.machine.stopping:
+            self.totals["crashes"] += 1
+            self.last_crash[member.slot] = failure.reason
+            if rollout and rollout.generation == member.generation and rollout.failure is None:
+                log.info("worker down %s", worker)  # the rollout's failure tells the rest
+            else:
+                cause = worker.failure.reason if worker.failure else describe_exit(worker.code)
+                log.error("worker down %s: %s%s", worker, cause, _below(failure))
+        elif worker.failure and failure.traceback and member.serving_since:
+            log.warning("worker down %s: %s%s", worker, failure.reason, _below(failure))
+        elif worker.pid:
+            log.info("worker down %s", worker)
+        self._dispatch(e.WorkerExited(member.key, failure))
+
+    def _forget(self, worker: Worker) -> None:
+        del self.workers[worker.member.key]
+        self._worker_left.set()
+
+    def _hear(self, worker: Worker, message: Message, fds: Sequence[int]) -> None:
+        key, now = worker.member.key, time.monotonic()
+        match message:
+            case wire.Ready(interface) if not worker.failure and not worker.is_gone:
+                worker.heard = now
+                self._context.likely_interface = interface or self._context.likely_interface
+                self._dispatch(e.WorkerReady(key))
+            case wire.Withdrawn():
+                self._dispatch(e.WorkerWithdrew(key))
+            case wire.Worn(reason):
+                self._recycle(worker, reason)
+            case wire.Offer():
+                rollout, current = self.machine.rollout, self.machine.current
+                ahead = rollout if rollout and rollout.stage is Stage.REPLACING else current
+                homes = [] if self.machine.stopping else list(self.workers.values())
+                heading = ahead.generation if ahead else 0
+                self._spawn(handover.place(message, fds, worker, homes, heading))
+            case wire.Vitals(requests, errors):
+                before, worker.vitals, worker.heard = worker.vitals, message, now
+                if message.lingering:
+                    worker.grace_ends = now
+                if (requests, errors) != (before.requests, before.errors):
+                    self.totals["requests"] += requests - before.requests
+                    self.totals["errors"] += errors - before.errors
+                    self._dispatch(e.WorkerAnswered(key, requests, errors))
+
+    def _recycle(self, worker: Worker, reason: str) -> None:
+        if not worker.member.worn and not self.machine.stopping:
+            log.info("recycling worker %s: %s", worker, reason)
+            self.totals["recycles"] += 1
+            self._dispatch(e.WorkerWore(worker.member.key))
+
+    def _stop(self, worker: Worker, deadline: float) -> None:
+        if worker.member.serving_since is None:
+            worker.kill("the cluster is stopping")
+        else:
+            worker.grace_ends = deadline
+            worker.send(wire.Stop(max(deadline - time.monotonic(), 0)))
+
+    def _child_exited(self, key: int, code: int) -> None:
+        with suppress(KeyError):
+            self.workers[key].exited(code)
+
+    def _reaped(self, pid: int, code: int) -> None:
+        for worker in list(self.workers.values()):
+            if worker.pid is None:
+                worker.read_all()  # its pid may be on the way
+            if worker.pid == pid:
+                worker.exited(code)
+
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+
+def _below(failure: e.Failure) -> str:
+    return f"\n{failure.traceback}" if failure.traceback else ""

@@ -1,0 +1,38 @@
+"""Connections to the master, which any process of the cluster may open when it needs one.
+
+The address is in Linux's abstract namespace, so no cleaner of /tmp can remove it. It has no
+permissions either, so each side checks that the other is the same user.
+"""
+
+import os
+import socket
+import struct
+from collections.abc import Callable
+
+from rollcluster.errors import NotRunning
+
+# Finds the master's address. None outside a cluster.
+locate: Callable[[], str] | None = None
+
+
+def dial() -> socket.socket:
+    if locate is None:
+        raise NotRunning("this process is not part of a cluster; start the app with rollcluster")
+    address = locate()
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        sock.setblocking(False)  # a full backlog is an error, not a wait with no deadline
+        sock.connect("\0" + address)
+    except OSError as error:
+        sock.close()
+        raise NotRunning(f"the cluster's master does not answer: {error.strerror}") from None
+    if credentials(sock)[1] != os.geteuid():
+        sock.close()
+        raise NotRunning("the cluster belongs to another user; run this as that user")
+    return sock
+
+
+def credentials(sock: socket.socket) -> tuple[int, int]:
+    """The pid and user id at the other end."""
+    pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid

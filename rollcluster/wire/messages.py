@@ -1,0 +1,179 @@
+"""What the master, templates and workers say to each other. Orders are verbs; reports are facts."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from rollcluster.settings import Settings
+from rollcluster.wire.channel import Message
+
+WEB = "web"
+BEFORE_RELEASE = "before_release"
+SINGLETON = "singleton:"
+SERVICE = "service:"
+
+BOOT_VARIABLE = "_ROLLCLUSTER_BOOT"  # "WIRE_VERSION:FD"; the template removes it at once
+Interface = Literal["asgi", "wsgi"]
+
+
+class Launch(msgspec.Struct, frozen=True, kw_only=True):
+    """How the cluster was started, so that each release can start the same way.
+
+    Paths are absolute but keep their symlinks, which a deploy may repoint.
+    """
+
+    kind: Literal["app", "factory", "script", "module"]
+    target: str
+    arguments: tuple[str, ...] = ()
+    python: str
+    python_flags: tuple[str, ...] = ()
+    directory: str
+    serves_http: bool
+    given: dict[str, Any]
+    started_ns: int
+
+
+# Master and template
+
+
+class Import(Message):
+    launch: Launch
+    generation: int
+    cluster: str
+    address: str
+    files: dict[str, str | None]
+    likely_interface: Interface | None
+
+
+class Imported(Message):
+    settings: Settings
+    files: dict[str, str | None]
+    pools: dict[str, int]
+    serves_http: bool
+    has_before_release: bool
+    forks: bool
+    hazard: str | None
+
+
+class Assign(Message):
+    """Become this worker, or fork it. Carries its channel, its crash file and the listeners."""
+
+    key: int
+    pool: str
+    index: int
+
+
+class ChildExited(Message):
+    key: int
+    code: int
+
+
+# Master and worker
+
+
+class Started(Message):
+    pid: int
+
+
+class Ready(Message):
+    interface: Interface | None
+
+
+class Failed(Message):
+    reason: str
+    traceback: str
+    exit_code: int
+
+
+class Accept(Message):
+    pass
+
+
+class Park(Message):
+    """Stop accepting and hand all connections over, but stay fit to accept again."""
+
+
+class Drain(Message):
+    """Park, tell the app, and exit once its requests are answered."""
+
+
+class Stop(Message):
+    """Like Drain, but nobody is left to take the connections."""
+
+    grace: float
+
+
+class Withdrawn(Message):
+    """No new request will start here."""
+
+
+class Vitals(Message):
+    requests: int = 0
+    errors: int = 0
+    connections: int = 0
+    movable: int = 0
+    waiting: int = 0  # connections with a request that no thread is free for
+    blocked: bool = False
+    lingering: bool = False  # past the grace period, with good reason
+
+
+class Worn(Message):
+    """Asks for a successor."""
+
+    reason: str
+
+
+class Logged(Message):
+    time: float
+    level: int
+    logger: str
+    text: str
+    fields: dict[str, Any] | None = None
+
+
+class Shed(Message):
+    count: int
+
+
+class Offer(Message):
+    """Idle connections, as descriptors with their idle deadlines. Goes both ways."""
+
+    deadlines: list[float]
+
+
+class Taken(Message):
+    """Answers an Offer, for each of its connections."""
+
+    taken: list[bool]
+
+
+# Any process and the master, on a connection of its own
+
+
+class Caller(msgspec.Struct, frozen=True):
+    """Who asked for a reload over HTTP."""
+
+    token: str | None
+    client: tuple[str, int] | None
+    server: tuple[str, int] | None
+    direct: bool  # a loopback Host, and no header of a proxy or a cross-site request
+
+
+class Steer(Message):
+    action: Literal["reload", "reset"]
+    wait: bool = False
+    caller: Caller | None = None
+
+
+class Steered(Message):
+    status: int
+    body: dict[str, Any]
+
+
+to_template = msgspec.msgpack.Decoder(Import | Assign)
+from_template = msgspec.msgpack.Decoder(Imported | Failed | ChildExited | Logged)
+to_worker = msgspec.msgpack.Decoder(Accept | Park | Drain | Stop | Shed | Offer | Taken)
+from_worker = msgspec.msgpack.Decoder(
+    Started | Ready | Failed | Withdrawn | Vitals | Worn | Logged | Offer | Taken
+)
+to_steerer = msgspec.msgpack.Decoder(Steered)

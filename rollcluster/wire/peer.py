@@ -1,0 +1,125 @@
+"""The end of a channel that lives on an event loop and never blocks."""
+
+import asyncio
+import itertools
+import os
+import socket
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from rollcluster.wire.channel import Channel, Decoder, Message, close_all, frame, rights
+
+_SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+_FRAMES_PER_WRITE = 256
+
+
+def _nothing(*_: object) -> None:
+    pass
+
+
+class Peer:
+    """Whoever takes over a conversation replaces the callbacks."""
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        decoder: Decoder,
+        on_message: Callable[[Any, Sequence[int]], None] = _nothing,
+        on_close: Callable[[], None] = _nothing,
+    ) -> None:
+        self.channel = Channel(sock, decoder)
+        self.on_message = on_message
+        self.on_close = on_close
+        self.on_flushed: Callable[[], None] = _nothing
+        self.closed = False
+        self.unsent = 0
+        self._outbox: deque[tuple[bytes | memoryview, Sequence[int]]] = deque()
+        self._congested = False
+        self._fd = sock.fileno()
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._fd, self.read)
+
+    def send(self, message: Message, fds: Sequence[int] = ()) -> None:
+        """Send as soon as the socket allows. The caller keeps its descriptors."""
+        if not self.closed:
+            self.queue(frame(message, bool(fds)), [os.dup(fd) for fd in fds] if fds else ())
+            self.flush()
+
+    def queue(self, data: bytes, fds: Sequence[int] = ()) -> None:
+        self._outbox.append((data, fds))
+        self.unsent += len(data)
+
+    def recall(self) -> list[bytes | memoryview]:
+        """Take back all unsent frames but the first, which may be partly written."""
+        recalled = [self._outbox.pop()[0] for _ in range(len(self._outbox) - 1)]
+        self.unsent -= sum(map(len, recalled))
+        return recalled[::-1]
+
+    def flush(self) -> None:
+        if not self._congested and not self.closed:
+            self._write()
+
+    def read(self) -> bool:
+        """Handle what has arrived, and say whether there may be more."""
+        try:
+            if self.closed or not self.channel.fill():
+                return False
+        except EOFError:
+            self.close()
+            return False
+        while not self.closed and (delivery := self.channel.pop()):
+            self.on_message(*delivery)
+        return True
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        with suppress(RuntimeError):  # the loop may have closed first
+            self._loop.remove_reader(self._fd)
+            self._loop.remove_writer(self._fd)
+        self.channel.close()
+        self._drop_outbox()
+        self.on_close()
+
+    def _write(self) -> None:
+        try:
+            while self._outbox:
+                self._write_some()
+        except BlockingIOError:
+            if not self._congested:
+                self._congested = True
+                self._loop.add_writer(self._fd, self._write)
+            return
+        except OSError:
+            # Reading goes on, because the last words of a dying process say why it died.
+            self._drop_outbox()
+            self.channel.sock.shutdown(socket.SHUT_WR)
+        if self._congested:
+            self._congested = False
+            self._loop.remove_writer(self._fd)
+        self.on_flushed()
+
+    def _write_some(self) -> None:
+        outbox = self._outbox
+        first, fds = outbox[0]
+        frames = [first]
+        if len(outbox) > 1:
+            rest = itertools.islice(outbox, 1, _FRAMES_PER_WRITE)
+            frames += (data for data, _ in itertools.takewhile(lambda item: not item[1], rest))
+        sent = self.channel.sock.sendmsg(frames, rights(fds), _SEND_FLAGS)
+        close_all(fds)
+        self.unsent -= sent
+        for data in frames:
+            if sent < len(data):
+                outbox[0] = memoryview(data)[sent:], ()
+                return
+            sent -= len(data)
+            outbox.popleft()
+
+    def _drop_outbox(self) -> None:
+        while self._outbox:
+            close_all(self._outbox.pop()[1])
+        self.unsent = 0
