@@ -33,3 +33,7 @@ def background():
     pool = ThreadPoolExecutor(64)
     yield pool.submit
     pool.shutdown(wait=False, cancel_futures=True)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))

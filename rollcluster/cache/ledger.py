@@ -117,7 +117,7 @@ class Ledger:
             case Swap(key=key, expected=expected, entry=replacement):
                 current = shelf.entries.get(key)
                 if (None if live(current, now) is None else current) != expected:
-                    return False
+                    return 0
                 if replacement is None:
                     self._delete(shelf, key, pid)
                 else:
@@ -134,7 +134,7 @@ class Ledger:
                 shelf.max_size, shelf.evict = max_size, evict
                 if evict:
                     self._trim(shelf, pid)
-        return True
+        return 1
 
     def _incr(
         self, shelf: Shelf, key: Key, by: int, expires: float | None, pid: int, now: float

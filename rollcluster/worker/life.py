@@ -212,8 +212,8 @@ class Life:
         )
 
     def _is_done(self, vitals: wire.Vitals, now: float) -> bool:
-        if now > self._deadline:
-            return not vitals.lingering
+        if now > self._deadline and not vitals.lingering:
+            return True
         if self._courier or (self._announcer and self._announcer.is_alive()):
             return False
         hopeless = len(self.engine.stuck())

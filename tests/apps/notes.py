@@ -19,3 +19,10 @@ def noted(name):
 def wait_for_note(name):
     while not noted(name):
         time.sleep(0.01)
+
+
+def meet(name, count):
+    """Wait until that many callers have come."""
+    note(name)
+    while len((NOTES / name).read_bytes()) < count:
+        time.sleep(0.01)

@@ -26,7 +26,7 @@ RELEASE = """\
 import asyncio, os, signal, sys, threading, time
 import rollcluster
 from rollcluster import cache_sync, worker
-from notes import note, noted, wait_for_note
+from notes import meet, note, noted, wait_for_note
 VERSION = {version!r}
 def status(path): return 200
 def in_factory(): pass
@@ -110,14 +110,14 @@ class Site:
     def cli(self, *words, **options):
         return self.execute(COMMAND, *words, **options)
 
-    def spawn(self, *command, kind=None, cwd=".", env=None, **options):
+    def spawn(self, *command, kind=None, cwd=".", env=None, stdin=subprocess.DEVNULL, **options):
         output = self.base / f"output-{len(self.started)}"
         with output.open("ab") as file:
             process = subprocess.Popen(
                 [*map(str, command)],
                 cwd=self.path / cwd,
                 env=self.environ(cwd, env),
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=file,
                 stderr=file,
                 start_new_session=True,

@@ -33,13 +33,14 @@ class Traffic:
         self.closes = 0  # announced ones, on keep-alive connections
         self._target = port, path, tls
         self._kinds = ["busy"] * busy + ["pausing"] * pausing + ["reconnecting"] * reconnecting
+        self.clients = len(self._kinds)
         self._ids = itertools.count()
         self._deadline = time.monotonic() + limit
         self._thread = threading.Thread(target=lambda: uvloop.run(self._run()))
 
     def __enter__(self):
         self._thread.start()
-        self.wait_for(len(self._kinds) * 3)
+        self.wait_for(self.clients * 3)
         return self
 
     def __exit__(self, *_):
