@@ -40,7 +40,10 @@ def test_only_a_plain_local_command_steers_without_the_token(site, interface):
 
     proxy = FETCH.format(port=cluster.port, before="s = h.socket.create_server(('127.0.0.1', 0))")
     assert site.execute(sys.executable, "-c", proxy).stdout == "403\n"
-    parent = "import socket, subprocess, sys; s = socket.create_server(('127.0.0.1', 0)); subprocess.run(sys.argv[1:])"
+    parent = (
+        "import socket, subprocess, sys; s = socket.create_server(('127.0.0.1', 0)); "
+        "subprocess.run(sys.argv[1:])"
+    )
     child = sys.executable, "-c", FETCH.format(port=cluster.port, before="0")
     assert site.execute(sys.executable, "-c", parent, *child).stdout == "403\n"
     cluster.eval(f"os.system('(curl -s localhost:{cluster.port}/reload > inside) &')")

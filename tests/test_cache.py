@@ -184,10 +184,8 @@ def test_saves_at_import_and_in_the_factory_reach_everyone(site, preload):
         1, "cache_sync.add('seed', VERSION)\ndef in_factory(): cache_sync.save(worker.id, VERSION)"
     )
     cluster = site.script(
-        f"""
-        import probe, rollcluster
-        rollcluster.start(probe.create_asgi, bind="127.0.0.1:0", workers=2, preload={preload[10:]!r})
-        """
+        "import probe, rollcluster; rollcluster.start(probe.create_asgi, port=0, workers=2)",
+        env={"ROLLCLUSTER_PRELOAD": preload.partition("=")[2]},
     )
     read = "dict(cache_sync.items())"
     assert [c.eval(read) for c in cluster.each_worker()] == [{"seed": 1, "0": 1, "1": 1}] * 2

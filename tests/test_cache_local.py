@@ -35,7 +35,8 @@ class Unloadable(Exception):
 
 @pytest.mark.parametrize(
     "value",
-    [True, None, 0, 2**70, 1.5, "", "é\ud800", b"raw", (1, [2]), {1, 2}, Colour.RED, Decimal("1.10"), date.max, OrderedDict(a=1)],
+    [True, None, 0, 2**70, 1.5, "", "é\ud800", b"raw", (1, [2]), {1, 2},
+     Colour.RED, Decimal("1.10"), date.max, OrderedDict(a=1)],
     ids=ascii,
 )  # fmt: skip
 def test_values_come_back_equal_and_of_the_same_type(value):

@@ -72,8 +72,8 @@ def test_reloads_behind_nginx_with_upstream_keep_alive_give_no_502(site, interfa
     sample = sample.replace("listen 80;", f"listen 127.0.0.1:{port}; proxy_next_upstream off;")
     temporary = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
     paths = "".join(f"{name}_temp_path tmp;" for name in temporary)
-    config = f"daemon off; master_process off; pid nginx.pid; events {{}} http {{ access_log off; {paths} {sample} }}"
-    site.write("nginx.conf", config)
+    process = "daemon off; master_process off; pid nginx.pid; events {}"
+    site.write("nginx.conf", f"{process} http {{ access_log off; {paths} {sample} }}")
     program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
     nginx = site.spawn(program, "-p", site.path, "-c", "nginx.conf", "-e", "stderr")
 

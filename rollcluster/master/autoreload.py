@@ -1,5 +1,6 @@
 """Rolls the cluster when its source files change, for development."""
 
+import asyncio
 import os
 from collections.abc import Callable
 
@@ -7,7 +8,7 @@ from rollcluster.settings import Settings
 
 
 async def reload_on_change(
-    directory: str, settings: Settings, reload: Callable[[], object]
+    directory: str, settings: Settings, reload: Callable[[], object], stop: asyncio.Event
 ) -> None:
     import watchfiles
 
@@ -22,6 +23,6 @@ async def reload_on_change(
         return path in named or is_source(change, path)
 
     async for _ in watchfiles.awatch(
-        directory, watch_filter=matters, ignore_permission_denied=True
+        directory, watch_filter=matters, stop_event=stop, ignore_permission_denied=True
     ):
         reload()

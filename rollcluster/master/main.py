@@ -111,7 +111,10 @@ class Master:
             chores = [asyncio.create_task(self._tick(control.tick))]
             if self.settings.reload:
                 watch = reload_on_change(
-                    self.launch.directory, self.settings, self.supervisor.reload
+                    self.launch.directory,
+                    self.settings,
+                    self.supervisor.reload,
+                    self._stop_requested,
                 )
                 chores.append(asyncio.create_task(watch))
             await self._stop_requested.wait()

@@ -123,7 +123,8 @@ class Release:
         """Import the release, in a process that `start` has already forked if one is given."""
         template = await self._import(started)
         self.imported, self.settings = template.imported, template.imported.settings
-        self._keep(template)
+        if not self.imported.spent:
+            self._keep(template)
         return self.imported
 
     async def assign(self, assignment: wire.Assign, fds: Sequence[int]) -> None:

@@ -286,14 +286,13 @@ class Supervisor:
         if member.phase is not Phase.DRAINING and not self.machine.stopping:
             self.totals["crashes"] += 1
             self.last_crash[member.slot] = failure.reason
-            if rollout and rollout.generation == member.generation and rollout.failure is None:
-                log.info("worker down %s", worker)  # the rollout's failure tells the rest
-            else:
+            is_new = rollout and rollout.generation == member.generation
+            if member.serving_since or not is_new:  # else the rollout's failure tells of it
                 cause = worker.failure.reason if worker.failure else describe_exit(worker.code)
                 log.error("worker down %s: %s%s", worker, cause, _below(failure))
         elif worker.failure and failure.traceback and member.serving_since:
             log.warning("worker down %s: %s%s", worker, failure.reason, _below(failure))
-        elif worker.pid:
+        elif member.serving_since:
             log.info("worker down %s", worker)
         self._dispatch(e.WorkerExited(member.key, failure))
 

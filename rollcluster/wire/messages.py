@@ -52,6 +52,7 @@ class Imported(Message):
     serves_http: bool
     has_before_release: bool
     forks: bool
+    spent: bool  # it neither forks nor can become a worker, and exits
     hazard: str | None
 
 

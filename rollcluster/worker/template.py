@@ -65,10 +65,15 @@ class Template:
         return settings
 
     def run(self, app: Application, settings: Settings, hazard: str | None = None) -> NoReturn:
-        """Report the import, and obey the master until it lets go."""
+        """Report the import, and obey the master until it lets go.
+
+        A `hazard` was found before this process was forked, and so may be broken here already.
+        """
         try:
             imported = self._prepare(app, settings, hazard)
             self.channel.send(imported)
+            if imported.spent:
+                os._exit(0)
             assignment, fds = self._fork_workers() if imported.forks else self.channel.receive()
         except (EOFError, ConnectionError):
             process.leave()
@@ -86,6 +91,7 @@ class Template:
             replica.disconnect()
         except BaseException as error:
             process.fail(self.channel, error)
+        spent = bool(hazard) and settings.preload != "always"
         if settings.preload == "auto":
             hazard = hazard or forkcheck.find_hazard([self.channel.fileno()])
         process.set_title(self.order.cluster, f"template g{self.order.generation}")
@@ -101,6 +107,7 @@ class Template:
             serves_http=app.serves_http,
             has_before_release=bool(hooks.releasing.functions),
             forks=settings.preload == "always" or (settings.preload == "auto" and not hazard),
+            spent=spent,
             hazard=hazard if settings.preload == "auto" else None,
         )
 

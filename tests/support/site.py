@@ -221,7 +221,7 @@ class Cluster(Program):
 
         until(is_serving, 90)
         urls = [url for url in self.status()["listening"] if url.startswith("http")]
-        self.port = int(urls[0].rpartition(":")[2]) if urls else None
+        self.port = int(urls[-1].rpartition(":")[2]) if urls else None
         return self
 
     def _find_control(self):

@@ -1,0 +1,27 @@
+import argparse
+import resource
+from importlib import import_module
+
+from scripts.benchmarks import publish
+from scripts.benchmarks.sheet import Sheet
+
+SECTIONS = ["reloads", "soak", "cache", "throughput", "overheads", "scale"]
+
+parser = argparse.ArgumentParser(prog="scripts/bench")
+parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
+parser.add_argument("--repeats", type=int, default=3)
+parser.add_argument("--write", action="store_true", help="update docs/benchmarks.md and its chart")
+options = parser.parse_args()
+for unknown in set(options.sections) - set(SECTIONS):
+    parser.error(f"there is no section {unknown!r}")
+
+_, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
+for name in options.sections or SECTIONS:
+    section, sheet = import_module(f"scripts.benchmarks.{name}"), Sheet()
+    for _ in range(1 if getattr(section, "ONCE", False) else options.repeats):
+        section.measure(sheet)
+    section.judge(sheet)
+    print(f"\n## {name}\n\n{sheet.markdown()}", flush=True)
+    if options.write:
+        publish.write(name, sheet.markdown())

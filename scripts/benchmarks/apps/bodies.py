@@ -1,0 +1,1 @@
+BODIES = {"/": b"Hello, world", "/large": b"x" * 10**6}

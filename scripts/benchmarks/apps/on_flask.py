@@ -1,0 +1,10 @@
+from bodies import BODIES
+from flask import Flask, request
+
+wsgi = Flask(__name__)
+
+
+@wsgi.get("/")
+@wsgi.get("/large")
+def page():
+    return BODIES[request.path]

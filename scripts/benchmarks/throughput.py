@@ -1,0 +1,57 @@
+"""Requests per second and p99 on each engine, beside the engines alone and uWSGI."""
+
+import os
+
+from scripts.benchmarks.servers import new_site, serving, wrk
+from scripts.benchmarks.sheet import OURS, peers
+
+RATE, P99 = "Requests per second", "p99 (ms)"
+GRANIAN = f"{OURS} granian"
+APPS = {
+    "raw ASGI": "on_raw:asgi",
+    "Starlette": "on_starlette:asgi",
+    "FastAPI": "on_fastapi:asgi",
+    "raw WSGI": "on_raw:wsgi",
+    "Flask": "on_flask:wsgi",
+    "Django": "on_django:wsgi",
+}
+SERVERS = {
+    "asgi": [OURS, "uvicorn", GRANIAN, "granian"],
+    "wsgi": [OURS, "gunicorn", GRANIAN, "granian", "gunicorn sync", "uWSGI"],
+}
+LOADS = {
+    "small": ("/", True),
+    "small, reconnecting": ("/", False),
+    "1 MB": ("/large", True),
+    "1 MB, reconnecting": ("/large", False),
+}
+
+
+def measure(sheet):
+    with new_site() as site:
+        for name, app in APPS.items():
+            for server in SERVERS[app[-4:]]:
+                with serving(site, server, app, app[-4:], os.cpu_count()) as program:
+                    for load, (path, keep_alive) in LOADS.items():
+                        seconds = 3 if load == "small" else 1
+                        rate, p99 = wrk(
+                            site, program.port, path, seconds=seconds, keep_alive=keep_alive
+                        )
+                        sheet.add(RATE, f"{name}, {load}", server, rate)
+                        sheet.add(P99, f"{name}, {load}", server, p99)
+
+
+def judge(sheet):
+    for name, app in APPS.items():
+        rates, engine = sheet.row(RATE, f"{name}, small"), SERVERS[app[-4:]][1]
+        best = max(rates[OURS], rates[GRANIAN])
+        sheet.target(
+            f"{name}: on {engine} / {engine} alone", rates[OURS] / rates[engine], "≥", 0.97
+        )
+        sheet.target(
+            f"{name}: on granian / granian alone", rates[GRANIAN] / rates["granian"], "≥", 0.97
+        )
+        sheet.target(f"{name}: best engine / best peer", best / max(peers(rates)), "≥", 0.97)
+        if name == "Flask":
+            gunicorn = max(rates["gunicorn"], rates["gunicorn sync"])
+            sheet.target("Flask: best engine / gunicorn", best / gunicorn, "≥", 2.5)
