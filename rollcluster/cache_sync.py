@@ -32,19 +32,24 @@ _stores: dict[str, Store] = {}
 
 
 def store(
-    name: str = "default", *, max_size: int | str | None = None, evict: bool = False
+    name: str = "default",
+    *,
+    max_size: int | str | None = None,
+    evict: bool = False,
+    local: bool = False,
 ) -> Store:
     """The store of that name. `max_size` is bytes, or text like "64MB".
 
     When it or the whole cache is full, a store raises CacheFull, or with `evict` drops the entries
-    that were written longest ago. A call with neither option leaves the store as it is.
+    that were written longest ago. In a fleet, a `local` store stays on its host. A call with no
+    option leaves the store as it is.
     """
     if name not in _stores:
         if not isinstance(name, str) or not re.fullmatch(r"[ -~]{1,100}", name):
             raise CacheValueError(f"a store cannot be named {name!r}; use up to 100 ASCII letters")
         _stores.setdefault(name, Store(name))
-    if max_size is not None or evict:
-        _stores[name].limit(None if max_size is None else _size(max_size), evict)
+    if max_size is not None or evict or local:
+        _stores[name].limit(None if max_size is None else _size(max_size), evict, local)
     return _stores[name]
 
 
@@ -61,6 +66,8 @@ def memoize(
     afresh unless `across_releases` is set. Results live in an evicting store of 64 MB, or `store`.
     """
     results = store or _memoize_store()
+    if results.name not in replica.local_stores:  # generations are numbered by each host
+        raise CacheValueError(f"memoize needs a local store; give {results!r} local=True")
     return lambda function: memoized(
         function, Memo(function, results, ttl, across_releases, timeout)
     )
@@ -82,7 +89,7 @@ def _size(given: int | str) -> int:
 
 
 def _memoize_store() -> Store:
-    return store("memoize", max_size="64MB", evict=True)
+    return store("memoize", max_size="64MB", evict=True, local=True)
 
 
 _default = store()

@@ -41,3 +41,46 @@ class CacheUnavailable(CacheError):
 
 class CacheValueError(CacheError, ValueError):
     """An id, a value or a lifetime is not one that the cache can hold. Nothing was changed."""
+
+
+class TaskError(RollclusterError):
+    """The base of the exceptions of `call` and `map`."""
+
+
+class UnknownTask(TaskError):
+    """No service has a task of that name."""
+
+
+class ServiceStopped(TaskError):
+    """The service is declared, but has been stopped. The task did not start."""
+
+
+class TaskTimeout(TaskError, TimeoutError):
+    """There was no answer in time. A task that had not started never will."""
+
+
+class TaskFailed(TaskError):
+    """The task raised. `type` is the name of its exception, and `traceback` is the worker's."""
+
+    def __init__(self, message: str, type: str = "", traceback: str = "") -> None:
+        super().__init__(message)
+        self.type = type
+        self.traceback = traceback
+        if traceback:
+            self.add_note(f"In the worker:\n{traceback}")
+
+
+class WorkerLost(TaskError):
+    """The worker, or its host, went away. The task may have run in part, or whole."""
+
+
+class QueueFull(TaskError):
+    """Too much work waits for that service. The task did not start."""
+
+
+class PayloadTooLarge(TaskError):
+    """A payload or a result is over the limit."""
+
+
+class BadPayload(TaskError, ValueError):
+    """A payload cannot be encoded, or a result cannot be decoded."""

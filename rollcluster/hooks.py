@@ -3,8 +3,8 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 from rollcluster.errors import ConfigError
 
@@ -26,10 +26,11 @@ class Hooks:
         self.functions.append(_without_parameters(function, self.occasion))
         return function
 
-    def run(self) -> None:
+    def run(self, finish: Callable[[Coroutine[Any, Any, Any]], object] = asyncio.run) -> None:
         for function in self.functions:
             try:
-                call(function)
+                if inspect.iscoroutine(result := function()):
+                    finish(result)
             except Exception as error:
                 self._failed(error)
 
@@ -45,11 +46,6 @@ class Hooks:
         if self.vital:
             raise error
         log.error("an %s hook failed", self.occasion, exc_info=error)
-
-
-def call(function: Function) -> None:
-    if inspect.iscoroutine(result := function()):
-        asyncio.run(result)
 
 
 def _without_parameters(function: F, occasion: str) -> F:

@@ -111,7 +111,7 @@ def _become_first_template(
         sys.path[:] = map(os.path.realpath, sys.path)
         settings = first.configure(given)
         for store, key, entry in seeds:
-            replica.link.save(store, key, entry)
+            replica.link.ask(cache.Swap, store, key, None, entry)  # a fleet may have it already
     except BaseException as error:
         process.fail(first.channel, error)
     first.run(app, settings, hazard)

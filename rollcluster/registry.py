@@ -58,7 +58,7 @@ def find(name: str | None = None) -> Record:
     """The cluster of that name, or else the one that was started in this directory."""
     records = running()
     field, wanted = ("name", name) if name else ("directory", typed_directory())
-    matches = [record for record in records if record[field] == wanted]
+    matches = [r for r in records if wanted in (r[field], str(r["name"]).partition("@")[0])]
     if len(matches) == 1:
         return matches[0]
     amount = "several clusters" if matches else "no cluster"

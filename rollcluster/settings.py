@@ -16,6 +16,7 @@ Port = Annotated[int, Meta(ge=0, le=65535, extra={"takes": "a port from 0 to 655
 Name = Annotated[
     str, Meta(pattern=NAME_PATTERN, extra={"takes": "up to 48 letters, digits, '_', '.' or '-'"})
 ]
+ServiceName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,48}\Z")]
 UrlPath = Annotated[
     str, Meta(pattern=r"^(/[!-~]*)?\Z", extra={"takes": "a path that begins with /"})
 ]
@@ -24,12 +25,27 @@ Mode = Annotated[str, Meta(pattern=r"^(0o?)?[0-7]{3}\Z", extra={"takes": 'octal 
 Token = Annotated[
     str, Meta(pattern=r"^[!-~]{8,}\Z", extra={"takes": "8 or more characters, with no spaces"})
 ]
+Secret = Annotated[str, Meta(min_length=16, extra={"takes": "16 or more random characters"})]
+Weight = Annotated[int, Meta(ge=1, le=100, extra={"takes": "a whole number from 1 to 100"})]
+Term = Annotated[float, Meta(ge=2, le=3600, extra={"takes": "from 2 to 3600 seconds"})]
 Level = Literal["debug", "info", "warning", "error", "critical"]
 
 
 def about(description: str, *aliases: str, fixed: bool = False) -> Meta:
     """Describe a setting. `aliases` are further flags; a `fixed` one needs a restart to change."""
     return Meta(description=description, extra={"aliases": aliases, "fixed": fixed})
+
+
+class Service(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    module: Annotated[str, about("The module whose `@rollcluster.task` functions it runs")]
+    workers: Annotated[Count | None, about("Its workers; one per usable CPU if unset")] = None
+    autostart: Annotated[bool, about("Start with the cluster, not by `service start`")] = True
+    encoder: Annotated[str | None, about("MODULE:FUNCTION from a value to bytes; else JSON")] = None
+    decoder: Annotated[str | None, about("MODULE:FUNCTION from bytes to a value")] = None
+    performance: Annotated[
+        tuple[Annotated[float, Meta(gt=0, le=1e6)], ...], about("Starting index of each worker")
+    ] = ()
+    enforce_performance: Annotated[bool, about("Hold those indices fixed")] = False
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -130,7 +146,34 @@ class Settings(Struct, frozen=True, kw_only=True):
     cache_max_size: Annotated[Size, about("Total size of the cache")] = 512 * MB
     cache_timeout: Annotated[Deadline, about("Longest wait of a cache call for the master")] = 5
 
+    # Many hosts
+    cluster: Annotated[
+        tuple[str, ...], about("NATS address, to span hosts; may be repeated", fixed=True)
+    ] = ()
+    secret: Annotated[
+        Secret | None, about("The fleet's secret; best given as a variable", fixed=True)
+    ] = None
+    fleet: Annotated[Name, about("Apps of one fleet can find and call each other", fixed=True)] = (
+        "default"
+    )
+    node: Annotated[Name | None, about("This host's name; the hostname if unset", fixed=True)] = (
+        None
+    )
+    weight: Annotated[Weight, about("This host's share of the hash ring")] = 1
+    advertise: Annotated[str | None, about("Host name by which others reach this app")] = None
+    cluster_lease: Annotated[
+        Term, about("Term of the singleton's lease; must outlast a hub's failover")
+    ] = 15
+    cluster_credentials: Annotated[str | None, about("NATS `.creds` file", fixed=True)] = None
+    cluster_ca: Annotated[str | None, about("Authority of NATS's certificate", fixed=True)] = None
+    cluster_certfile: Annotated[
+        str | None, about("Client certificate and key for NATS, in one file", fixed=True)
+    ] = None
+
     # Tables, which have no flag or variable
+    services: Annotated[dict[ServiceName, Service], about("Task services, by name")] = field(
+        default_factory=dict
+    )
     conf: Annotated[dict[str, Any], about("The app's own keys: `rollcluster.conf`")] = field(
         default_factory=dict
     )

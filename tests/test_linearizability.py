@@ -39,7 +39,7 @@ CLIENTS = """
 """
 WITHOUT_FRESHNESS = """
     from rollcluster.cache.pipe import PipeLink
-    PipeLink.refresh = lambda link, key: None
+    PipeLink.refresh = lambda link, store, key: None
 """
 
 

@@ -27,21 +27,28 @@ class Board:
     def __init__(self, fd: int) -> None:
         words = memoryview(mmap.mmap(fd, 0)).cast("Q")
         self.stamps = words[: BUCKETS + 1]
-        self.counters = words[BUCKETS + 1 : -1]
+        self.counters = words[BUCKETS + 1 : -2]
+        self.loading = words[-2:-1]  # set while a fleet's shared stores have yet to arrive
         self.seats_used = words[-1:]
         self._fence = threading.Lock()
 
     @staticmethod
     def create() -> int:
         fd = os.memfd_create("rollcluster-board")
-        os.ftruncate(fd, 8 * (BUCKETS + 1 + SEATS + 1))
+        os.ftruncate(fd, 8 * (BUCKETS + 1 + SEATS + 2))
         return fd
 
-    def sent(self) -> int:
-        """At least the number of requests that were sent before any stamp seen so far."""
-        # ARM may reorder the caller's load of a stamp with these loads, but not across a release
-        # that is followed by an acquire. Writers get their order from the system call.
+    def is_covered_by(self, position: int) -> bool:
+        """Whether a replica at `position` has all that was sent before any stamp seen so far."""
+        self.fence()
+        return position >= sum(self.counters[: self.seats_used[0]])
+
+    def fence(self) -> None:
+        """ARM reorders loads and stores, but not across a release followed by an acquire.
+
+        Writers that send need none of this, as the system call does the same.
+        """
         with self._fence:
             pass
         with self._fence:
-            return sum(self.counters[: self.seats_used[0]])
+            pass

@@ -4,11 +4,10 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from rollcluster.errors import CacheFull, CacheValueError
+from rollcluster.errors import CacheError, CacheFull, CacheValueError
 from rollcluster.wire.cache import (
     Answer,
     Change,
-    Clear,
     Configure,
     DeleteBroadcast,
     Entry,
@@ -25,6 +24,12 @@ INT_RANGE = range(-(2**63), 2**63)
 _EXPIRIES_PER_TURN = 2000  # about 3 ms, after which the relay gets its turn
 
 
+def answer_for(request: Request, outcome: int | CacheError) -> Answer:
+    if isinstance(outcome, int):
+        return Answer(request.ticket, outcome)
+    return Answer(request.ticket, error=(type(outcome).__name__, str(outcome)))
+
+
 class Shelf:
     """One store's entries."""
 
@@ -34,6 +39,7 @@ class Shelf:
         self.size = 0
         self.max_size: int | None = None
         self.evict = False
+        self.local = False  # to this host, in a fleet
         self.evicted = 0
         self.expired = 0
         self.due: dict[int, set[Key]] = {}  # by the second in which they expire
@@ -58,10 +64,8 @@ class Ledger:
     def decide(self, request: Request, pid: int, now: float) -> Answer:
         try:
             return Answer(request.ticket, self._decide(request, pid, now))
-        except CacheFull as error:
-            return Answer(request.ticket, full=str(error))
-        except CacheValueError as error:
-            return Answer(request.ticket, invalid=str(error))
+        except CacheError as error:
+            return answer_for(request, error)
 
     def put(self, shelf: Shelf, key: Key, entry: Entry, size: int, pid: int) -> None:
         """Store an entry for which there is room in the cache."""
@@ -101,66 +105,82 @@ class Ledger:
                 "expired": shelf.expired,
             }
             for name, shelf in self.shelves.items()
+            if not name.startswith("rollcluster.")
         }
-        entries = sum(len(shelf.entries) for shelf in self.shelves.values())
-        return {"entries": entries, "size": self.size, "max_size": self.max_size, "stores": stores}
+        totals = {
+            key: sum(each[key] or 0 for each in stores.values()) for key in ("entries", "size")
+        }
+        return {**totals, "max_size": self.max_size, "stores": stores}
 
-    def _decide(self, request: Request, pid: int, now: float) -> int:
-        shelf = self.shelf(request.store)
-        match request:
-            case Incr(key=key, by=by, expires=expires):
-                return self._incr(shelf, key, by, expires, pid, now)
-            case SaveBroadcast(key=key, entry=entry):
-                self._admit(shelf, key, entry, pid, now)
-            case DeleteBroadcast(key=key):
-                self._delete(shelf, key, pid)
-            case Swap(key=key, expected=expected, entry=replacement):
-                current = shelf.entries.get(key)
-                if (None if live(current, now) is None else current) != expected:
-                    return 0
-                if replacement is None:
-                    self._delete(shelf, key, pid)
-                else:
-                    self._admit(shelf, key, replacement, pid, now)
-            case Clear():
-                self.size -= shelf.size
-                shelf.size = 0
-                shelf.entries.clear()
-                shelf.due.clear()
-                self._changed((shelf.name, None, None, pid))
-            case Configure(max_size=max_size, evict=evict):
-                if evict and not shelf.evict:
-                    shelf.entries = OrderedDict(shelf.entries)  # finds its oldest key at once
-                shelf.max_size, shelf.evict = max_size, evict
-                if evict:
-                    self._trim(shelf, pid)
-        return 1
-
-    def _incr(
-        self, shelf: Shelf, key: Key, by: int, expires: float | None, pid: int, now: float
-    ) -> int:
-        entry = shelf.entries.get(key)
+    def resolve(self, request: Swap | Incr, now: float) -> tuple[int, Entry | None] | None:
+        """An atomic operation's result and new entry, or None if it must change nothing."""
+        entry = self.shelf(request.store).entries.get(request.key)
         value = live(entry, now)
+        if isinstance(request, Swap):
+            return (
+                (1, request.entry)
+                if request.expected == (None if value is None else entry)
+                else None
+            )
         if value is None:
-            value = 0
+            value, expires = 0, request.expires
         else:
             expires = entry[1] if isinstance(entry, tuple) else None
-        if not isinstance(value, int) or value + by not in INT_RANGE:
+        if not isinstance(value, int) or value + request.by not in INT_RANGE:
             raise CacheValueError(
-                f"cannot incr {key!r}: its value and the result must be 64-bit integers; "
+                f"cannot incr {request.key!r}: its value and the result must be 64-bit integers; "
                 "use update() for others"
             )
-        value += by
-        self._admit(shelf, key, value if expires is None else (value, expires), pid, now)
-        return value
+        value += request.by
+        return value, value if expires is None else (value, expires)
 
-    def _admit(self, shelf: Shelf, key: Key, entry: Entry, pid: int, now: float) -> None:
-        size = cost(key, entry)
-        if size > self.free or shelf.max_size is not None:
-            self._make_room(shelf, key, size, pid, now)
-        self.put(shelf, key, entry, size, pid)
+    def impose(self, change: Change) -> None:
+        """Make a change that can no longer be refused."""
+        store, key, entry, pid = change
+        shelf = self.shelf(store)
+        if key is None:
+            self.size -= shelf.size
+            shelf.size = 0
+            shelf.entries.clear()
+            shelf.due.clear()
+            self._changed(change)
+        elif entry is None:
+            self._delete(shelf, key, pid)
+        else:
+            self.put(shelf, key, entry, cost(key, entry), pid)
 
-    def _make_room(self, shelf: Shelf, key: Key, size: int, pid: int, now: float) -> None:
+    def _decide(self, request: Request, pid: int, now: float) -> int:
+        key: Key | None = None
+        entry: Entry | None = None
+        result, shelf = 1, self.shelf(request.store)
+        if isinstance(request, Swap | Incr):
+            if (resolved := self.resolve(request, now)) is None:
+                return 0
+            key, (result, entry) = request.key, resolved
+        elif isinstance(request, SaveBroadcast):
+            key, entry = request.key, request.entry
+        elif isinstance(request, DeleteBroadcast):
+            key = request.key
+        elif isinstance(request, Configure):
+            self._configure(shelf, request, pid)
+            return result
+        if key is not None and entry is not None:
+            self.make_room(shelf, key, cost(key, entry), pid, now)
+        self.impose((shelf.name, key, entry, pid))
+        return result
+
+    def _configure(self, shelf: Shelf, wanted: Configure, pid: int) -> None:
+        if wanted.evict and not shelf.evict:
+            shelf.entries = OrderedDict(shelf.entries)  # finds its oldest key at once
+        shelf.max_size, shelf.evict, shelf.local = wanted.max_size, wanted.evict, wanted.local
+        if shelf.evict:
+            self._trim(shelf, pid)
+
+    def make_room(self, shelf: Shelf, key: Key, size: int, pid: int, now: float) -> None:
+        """Expire and evict as far as is needed and allowed, or raise CacheFull."""
+        if size <= self.free and shelf.max_size is None:
+            return
+
         def growth() -> int:
             return size - (cost(key, shelf.entries[key]) if key in shelf.entries else 0)
 

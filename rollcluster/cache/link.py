@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rollcluster import errors
 from rollcluster.cache.ledger import Ledger
-from rollcluster.errors import CacheFull, CacheValueError
 from rollcluster.settings import Settings
 from rollcluster.wire import cache as wire
 
@@ -19,7 +19,7 @@ class Link(ABC):
     seen = 0
     timeout = Settings().cache_timeout
 
-    def refresh(self, key: wire.Key | None) -> None:  # noqa: B027
+    def refresh(self, store: str, key: wire.Key | None) -> None:  # noqa: B027
         """Bring one key, or all, up to date with every write that has returned."""
 
     @abstractmethod
@@ -34,10 +34,8 @@ class Link(ABC):
 
 
 def result_of(answer: wire.Answer) -> int:
-    if answer.full:
-        raise CacheFull(answer.full)
-    if answer.invalid:
-        raise CacheValueError(answer.invalid)
+    if answer.error:
+        raise getattr(errors, answer.error[0])(answer.error[1])
     return answer.result
 
 

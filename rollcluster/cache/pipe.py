@@ -26,6 +26,8 @@ _BACKGROUND_REST = 0.002  # keeps the background thread from fighting requests f
 
 
 class Receiver(Protocol):
+    local_stores: set[str]
+
     def apply(self, changes: list[wire.Change]) -> None: ...
     def load(
         self, message: wire.SnapshotBegins | wire.SnapshotPart | wire.SnapshotEnds
@@ -52,6 +54,7 @@ class PipeLink(Link):
             cause = str(error) or "the master does not answer"
             raise CacheUnavailable(f"cannot join the cache: {cause}") from None
         self.timeout = welcome.timeout
+        self._in_fleet = self._awaits_fleet = welcome.in_fleet
         self._seat: int = welcome.seat
         self._queue = socket.socket(
             socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK, fileno=queue
@@ -65,31 +68,41 @@ class PipeLink(Link):
         while self._loading:
             self._read(self.timeout)
         self._sync()
-        self.seen = self._seen[ALL]
+        self._note_current(self._seen[ALL])
         self._thread = threading.Thread(target=self._follow, name="rollcluster-cache", daemon=True)
         self._thread.start()
 
-    def refresh(self, key: wire.Key | None) -> None:
+    def refresh(self, store: str, key: wire.Key | None) -> None:
+        if self._awaits_fleet:
+            self._awaits_fleet = bool(self._board.loading[0])
+            if self._awaits_fleet and self._is_shared(store):
+                raise CacheUnavailable(
+                    f"store {store!r} is not loaded, since this host has yet to reach NATS; "
+                    "see `rollcluster status`"
+                )
         bucket = ALL if key is None else wire.bucket(key)
         stamp = self._stamps[bucket]
         if stamp == self._seen[bucket]:
             return
         overall = self._stamps[ALL]
-        if self._position < self._board.sent():
+        if not self._board.is_covered_by(self._position):
             self._sync()
         self._seen[bucket] = stamp
-        self.seen = self._seen[ALL] = overall
+        self._note_current(overall)
 
     def save(self, store: str, key: wire.Key, entry: wire.Entry) -> None:
         size = wire.cost(key, entry)
         with self._sending:
-            if size <= self._credit:
+            if size <= self._credit and not (self._in_fleet and self._is_shared(store)):
                 self._credit -= size
                 self._announce(wire.SaveBroadcast(self._seat, 0, store, key, entry), key)
                 return
         self.ask(wire.SaveBroadcast, store, key, entry)
 
     def delete(self, store: str, key: wire.Key) -> None:
+        if self._is_shared(store):
+            self.ask(wire.DeleteBroadcast, store, key)
+            return
         with self._sending:
             self._announce(wire.DeleteBroadcast(self._seat, 0, store, key), key)
 
@@ -154,6 +167,13 @@ class PipeLink(Link):
                 return
         raise TimeoutError
 
+    def _note_current(self, stamp: int) -> None:
+        self._seen[ALL] = stamp
+        self.seen = -1 if self._awaits_fleet else stamp
+
+    def _is_shared(self, store: str) -> bool:
+        return self._in_fleet and store not in self._replica.local_stores
+
     def _sync(self) -> None:
         self.ask(wire.Sync, "")
 
@@ -201,8 +221,8 @@ class PipeLink(Link):
                 while self._read_in_turn():
                     pass
                 overall = self._stamps[ALL]
-                if self._position >= self._board.sent():
-                    self.seen = self._seen[ALL] = overall
+                if self._board.is_covered_by(self._position):
+                    self._note_current(overall)
                 time.sleep(_BACKGROUND_REST)
 
     def _read_in_turn(self) -> bool:

@@ -11,9 +11,9 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from rollcluster.cache.board import ALL, SEATS, Board
+from rollcluster.cache.board import ALL, MASTER_SEAT, SEATS, Board
 from rollcluster.cache.ledger import Ledger
 from rollcluster.settings import MB
 from rollcluster.wire import cache as wire
@@ -27,6 +27,9 @@ MAX_CREDIT = 256 * 1024
 RELAY_DELAY = 0.001  # gathers changes into batches; a reader that needs one sooner asks
 _REQUESTS_PER_TURN = 512
 _PART_SIZE = 256 * 1024
+
+
+SharedDecider = Callable[[wire.Request, int, Callable[[wire.Answer], None]], None]
 
 
 class _AnswerFrame(bytes):
@@ -54,6 +57,8 @@ class Relay:
         self._board_fd = Board.create()
         self._board = Board(self._board_fd)
         self._stamps = self._board.stamps
+        self._board.seats_used[0] = MASTER_SEAT + 1
+        self._decide_shared: SharedDecider | None = None
         self._stamp = 0
         self._position = 0
         self._published = 0
@@ -75,10 +80,37 @@ class Relay:
         subscriber = self._seats[seat] = Subscriber(peer, seat, pid, self._board.counters[seat])
         self._board.seats_used[0] = max(self._board.seats_used[0], seat + 1)
         peer.on_close = lambda: self._leave(subscriber)
-        peer.send(wire.Welcome(seat, self.timeout), [self._queue_entrance.fileno(), self._board_fd])
+        peer.send(
+            wire.Welcome(seat, self.timeout, bool(self._decide_shared)),
+            [self._queue_entrance.fileno(), self._board_fd],
+        )
         peer.on_flushed = lambda: self._feed_soon(subscriber)
         subscriber.cut_off = True
         self._feed(subscriber)
+
+    def share(self, decide: SharedDecider) -> None:
+        """Leave the writes of all but local stores to `decide`, which imposes the outcome."""
+        self._decide_shared = decide
+        self._board.loading[0] = True
+
+    def mark_loaded(self) -> None:
+        self._board.fence()
+        self._board.loading[0] = False
+
+    def impose(self, change: wire.Change) -> None:
+        """Make a change of the master's own. Like any writer, it counts before it stamps."""
+        self._board.counters[MASTER_SEAT] += 1
+        self._board.fence()
+        self.ledger.impose(change)
+        self._position += 1
+        self._relay_soon()
+
+    def make_room(self, store: str, key: wire.Key, entry: wire.Entry) -> None:
+        ledger = self.ledger
+        ledger.make_room(
+            ledger.shelf(store), key, wire.cost(key, entry), self._pid, time.monotonic()
+        )
+        self._relay_soon()
 
     def expire(self) -> None:
         if self.ledger.expire(time.monotonic(), self._pid):
@@ -117,6 +149,10 @@ class Relay:
         if saving:  # the writer has given up what was left of its credit
             self.ledger.reserved -= writer.credit
             writer.credit = 0
+        is_local = type(request) is wire.Configure or self.ledger.shelf(request.store).local
+        if self._decide_shared and not is_local:
+            self._decide_shared(request, writer.pid, lambda answer: self._answer(writer, answer))
+            return
         answer = self.ledger.decide(request, writer.pid, time.monotonic())
         if saving and answer.result:
             writer.credit = max(0, min(MAX_CREDIT, self.ledger.free // 64))

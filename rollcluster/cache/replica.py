@@ -4,11 +4,13 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from rollcluster.cache.link import Link, LocalLink
 from rollcluster.cache.listeners import Audience, Listener
 from rollcluster.cache.pipe import PipeLink
+from rollcluster.errors import CacheUnavailable
 from rollcluster.wire import cache as wire
 from rollcluster.wire import dial
 
@@ -30,8 +32,8 @@ class Unlinked(Link):
     def __init__(self, connect: Callable[[], Link]) -> None:
         self._connect = connect
 
-    def refresh(self, key: wire.Key | None) -> None:
-        self._connect()
+    def refresh(self, store: str, key: wire.Key | None) -> None:
+        self._connect().refresh(store, key)
 
     def ask(self, kind: Callable[..., wire.Request], store: str, *arguments: Any) -> int:
         return self._connect().ask(kind, store, *arguments)
@@ -42,7 +44,8 @@ class Replica:
         self.tables: defaultdict[str, Table] = defaultdict(Table)
         self.audience = Audience()
         self.link: Link = Unlinked(self.connect)
-        self._limits: dict[str, tuple[int | None, bool]] = {}
+        self._limits: dict[str, tuple[int | None, bool, bool]] = {}
+        self.local_stores: set[str] = set()
         self._loading: defaultdict[str, Table] | None = None
         self._connecting = threading.RLock()
         self._applying = threading.Lock()
@@ -67,15 +70,17 @@ class Replica:
         for table in self.tables.values():
             table.entries = {}
 
-    def configure(self, store: str, max_size: int | None, evict: bool) -> None:
+    def configure(self, store: str, max_size: int | None, evict: bool, local: bool) -> None:
         with self._connecting:
-            self._limits[store] = max_size, evict
+            self._limits[store] = max_size, evict, local
+            (self.local_stores.add if local else self.local_stores.discard)(store)
             if not isinstance(self.link, Unlinked):
-                self.link.ask(wire.Configure, store, max_size, evict)
+                self.link.ask(wire.Configure, store, max_size, evict, local)
 
     def listen(self, listener: Listener) -> None:
         if not isinstance(self.link, Unlinked):
-            self.link.refresh(None)
+            with suppress(CacheUnavailable):  # then it hears of the entries as they arrive
+                self.link.refresh(listener.store, None)
         with self._applying:
             self.audience.listeners.append(listener)
             if not self.audience.deaf:

@@ -38,22 +38,22 @@ class Store:
     def __init__(self, name: str) -> None:
         self.name = name
         self._table = replica.tables[name]
-        self._limits: tuple[int | None, bool] = None, False
+        self._limits: tuple[int | None, bool, bool] = None, False, False
 
     def __repr__(self) -> str:
         return f"cache_sync.store({self.name!r})"
 
-    def limit(self, max_size: int | None, evict: bool) -> None:
-        if (max_size, evict) != self._limits:
-            replica.configure(self.name, max_size, evict)
-            self._limits = max_size, evict
+    def limit(self, max_size: int | None, evict: bool, local: bool) -> None:
+        if (max_size, evict, local) != self._limits:
+            replica.configure(self.name, max_size, evict, local)
+            self._limits = max_size, evict, local
 
     def get(self, id: Id, default: Any = None) -> Any:
         """Return a copy of the value, never older than a write that has returned."""
         link = replica.link
         key = id if type(id) is str or type(id) is int else to_key(id)
         if link.stamps[0] != link.seen:
-            link.refresh(to_key(id))
+            link.refresh(self.name, to_key(id))
         entry = self._table.entries.get(key)
         if type(entry) is str or type(entry) is int:
             return entry
@@ -65,7 +65,7 @@ class Store:
     def save(self, id: Id, data: T, ttl: Lifetime = None) -> T:
         """Store a copy of `data` for every worker, and return `data`."""
         key, entry = to_key(id), to_entry(to_value(data), to_expiry(ttl))
-        max_size, evict = self._limits
+        max_size, evict, _ = self._limits
         if max_size is None or (evict and wire.cost(key, entry) <= max_size):
             replica.link.save(self.name, key, entry)
         else:  # credit covers only the cache's total
@@ -202,11 +202,11 @@ class Store:
         await asyncio.to_thread(self.clear)
 
     def _all(self) -> dict[wire.Key, wire.Entry]:
-        replica.link.refresh(None)
+        replica.link.refresh(self.name, None)
         return self._table.entries.copy()
 
     def _entry(self, key: wire.Key) -> wire.Entry | None:
-        replica.link.refresh(key)
+        replica.link.refresh(self.name, key)
         entry = self._table.entries.get(key)
         return None if wire.live(entry, time.monotonic()) is None else entry
 

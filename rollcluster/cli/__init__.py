@@ -26,6 +26,10 @@ COMMANDS = {
     "token": ("steer", "Print the token for /reload and the dashboard"),
     "logs": ("logs", "Search the indexed log"),
     "cache": ("cache", "Read and change the cache"),
+    "service": ("tasks", "Start, stop and list task services"),
+    "send": ("tasks", "Call a task, with JSON in and out"),
+    "nodes": ("fleet", "List the hosts of the fleet"),
+    "hub": ("fleet", "Run a NATS server for a fleet"),
 }
 
 

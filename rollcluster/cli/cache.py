@@ -9,7 +9,7 @@ from uuid import UUID
 from rollcluster import cache_sync
 from rollcluster.cache.codec import MISSING
 from rollcluster.cli.client import Client, add_address
-from rollcluster.cli.text import megabytes, table
+from rollcluster.cli.text import megabytes, parse_json, table
 from rollcluster.errors import CacheError, ConfigError
 from rollcluster.logline import printable
 from rollcluster.wire import dial
@@ -67,13 +67,6 @@ def _act(store: cache_sync.Store, options: Namespace) -> None:
             print(json.dumps(data, default=repr))
         except (TypeError, ValueError):  # keys or cycles that JSON cannot show
             print(json.dumps(repr(data)))
-
-
-def parse_json(text: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"""not JSON ({error}); text needs quotes, as in '"text"'""") from None
 
 
 def _stats(stores: dict[str, dict[str, int]]) -> str:

@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 
 from rollcluster import registry
 from rollcluster.errors import NotRunning, RollclusterError
+from rollcluster.logline import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -59,5 +60,6 @@ class Client:
             except (OSError, IndexError, ValueError):
                 raise NotRunning("the master did not answer; see its log") from None
         if status >= 400:
-            raise RollclusterError(answer["error"])
+            lines = answer["error"], answer.get("traceback", "")
+            raise RollclusterError(printable("\n".join(lines).strip()))
         return answer

@@ -6,7 +6,7 @@ import time
 from argparse import ArgumentParser
 
 from rollcluster.cli.client import Client, add_address
-from rollcluster.cli.text import age, megabytes, table
+from rollcluster.cli.text import age, megabytes, services_table, table
 from rollcluster.logline import printable
 
 TYPE_CHECKING = False
@@ -69,6 +69,7 @@ def _text(report: "dict[str, Any]") -> str:
     parts = [
         "\n".join([", ".join(headline), *report["problems"]]),
         table(workers),
+        services_table(report["services"]),
         f"cache: {cache['entries']} entries, {size}",
         table(rollouts),
     ]

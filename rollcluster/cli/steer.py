@@ -15,9 +15,10 @@ _POLL = 0.02
 def reload(parser: ArgumentParser, words: list[str]) -> None:
     add_address(parser, reports=True)
     parser.add_argument("--no-wait", action="store_true", help="return once it is requested")
+    parser.add_argument("--all", action="store_true", help="every host of the app, one at a time")
     options = parser.parse_args(words)
-    client = Client(options)
-    rollout, shown = client.post("/reload"), 0
+    client, scope = Client(options), f"all={options.all}"
+    rollout, shown = client.post(f"/reload?{scope}"), 0
 
     def say(text: str) -> None:
         if not options.json:
@@ -31,7 +32,9 @@ def reload(parser: ArgumentParser, words: list[str]) -> None:
         shown = len(rollout["steps"])
         if options.no_wait or rollout["state"] in ("complete", "failed"):
             break
-        rollout = client.get(f"/rollouts/{rollout['generation']}?after={shown}", timeout=None)
+        rollout = client.get(
+            f"/rollouts/{rollout['generation']}?{scope}&after={shown}", timeout=None
+        )
     if options.json:
         print(json.dumps(rollout))
     if rollout["state"] == "failed":
@@ -64,12 +67,12 @@ def scale(parser: ArgumentParser, words: list[str]) -> None:
     parser.add_argument("workers", type=int)
     add_address(parser)
     options = parser.parse_args(words)
-    resize(Client(options), "web", options.workers)
+    client = Client(options)
+    client.post("/scale", {"workers": options.workers})
+    wait_for_size(client, "web")
 
 
-def resize(client: Client, pool: str, size: int) -> None:
-    """Scale a pool, and wait until it has that many serving workers."""
-    client.post("/scale", {"pool": pool, "workers": size})
+def wait_for_size(client: Client, pool: str) -> None:
     while True:
         status = client.get("/status")
         serving = sum(w["pool"] == pool and w["state"] == "serving" for w in status["workers"])

@@ -1,4 +1,33 @@
-"""Formats figures and tables for a terminal."""
+"""Reads arguments, and formats figures and tables for a terminal."""
+
+import json
+
+from rollcluster.errors import ConfigError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def parse_json(text: str | bytes) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"""not JSON ({error}); text needs quotes, as in '"text"'""") from None
+
+
+def services_table(services: "dict[str, Any]") -> str:
+    def indices(described: "dict[str, Any]") -> str:
+        return " ".join(f"{k}={i['value']:g}{'!' * i['enforced']}" for k, i in described.items())
+
+    return table(
+        [
+            {"service": name}
+            | {column: service[column] for column in ("state", "workers", "queued")}
+            | {column: indices(service[column]) for column in ("performance", "resources")}
+            for name, service in services.items()
+        ]
+    )
 
 
 def table(rows: "list[dict[str, object]]") -> str:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 import msgspec
 
 from rollcluster.errors import ConfigError
-from rollcluster.settings import Settings, Size
+from rollcluster.settings import Service, Settings, Size
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 _SWITCH = {"yes": True, "on": True, "no": False, "off": False}
@@ -49,7 +49,9 @@ class Field(NamedTuple):
         try:
             return msgspec.convert(self._tidy(value), self.type, strict=False)
         except ValueError as error:
-            shown = "" if self.name == "token" or self.is_table else f" cannot be {value!r}"
+            shown = (
+                "" if self.name in ("token", "secret") or self.is_table else f" cannot be {value!r}"
+            )
             detail = f" ({error})" if self.is_table else ""
             raise ConfigError(
                 f"{self.name}{shown} ({source}): it takes {self.takes}{detail}"
@@ -62,6 +64,8 @@ class Field(NamedTuple):
         if self.is_list and isinstance(value, str | list | tuple):
             given = [value] if isinstance(value, str) else value
             return [part.strip() for item in given for part in str(item).split(",") if part.strip()]
+        if self.name == "services" and isinstance(value, dict):
+            _refuse_unknown_keys(value)
         if not isinstance(value, str):
             return value
         text = value.strip()
@@ -107,6 +111,15 @@ def parse_size(text: str) -> int:
         raise ValueError(f"{text!r} is not a size; write one like 512MB")
     power = " kmgt".index((match[2] or " ").lower())
     return int(float(match[1]) * 1024**power)
+
+
+def _refuse_unknown_keys(services: dict[str, object]) -> None:
+    known = Service.__struct_fields__
+    for name, service in services.items():
+        for key in service if isinstance(service, dict) else ():
+            if key not in known:
+                remedy = suggest(str(key), known) or f"use {', '.join(known)}"
+                raise ConfigError(f"service {name!r} has an unknown setting {key!r}: {remedy}")
 
 
 def _extras(annotation: Any) -> Iterator[dict[str, Any]]:

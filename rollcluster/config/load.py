@@ -11,6 +11,10 @@ from rollcluster.settings import Settings
 
 PREFIX = "ROLLCLUSTER_"
 PROFILES = ("development", "production")
+NO_SECRET = (
+    "a fleet needs a secret; set ROLLCLUSTER_SECRET, the same on every host and hub, "
+    "to the output of `openssl rand -hex 32`"
+)
 Layer = dict[str, Any]
 
 
@@ -21,7 +25,9 @@ def check(values: Mapping[str, object], source: str) -> Layer:
         field = field_named(name, source)
         if field.name in layer:
             raise ConfigError(f"{field.name} is given twice ({source}); remove one")
-        if value is not None:
+        if field.is_table and isinstance(value, dict):
+            layer[field.name] = value  # converted once its layers are merged
+        elif value is not None:
             layer[field.name] = field.convert(value, source)
     if "bind" in layer and layer.keys() & {"host", "port"}:
         raise ConfigError(f"both bind and host or port are given ({source}); use one of them")
@@ -56,6 +62,8 @@ def _merge(given: Layer, environ: Mapping[str, str], files: Files) -> Settings:
     if merged.keys() & {"host", "port"}:
         host = merged.pop("host", "127.0.0.1").strip("[]")
         merged["bind"] = (f"{f'[{host}]' if ':' in host else host}:{merged.pop('port', 8000)}",)
+    for name in merged.keys() & {"services", "conf"}:
+        merged[name] = fields()[name].convert(merged[name], f"in {path} or a keyword")
     return _checked(Settings(**merged))
 
 
@@ -102,6 +110,8 @@ def _conventions(environ: Mapping[str, str]) -> Layer:
 def _checked(settings: Settings) -> Settings:
     if not settings.bind:
         raise ConfigError("bind is empty; give an address such as 127.0.0.1:8000")
+    if settings.cluster and not settings.secret:
+        raise ConfigError(NO_SECRET)
     if settings.keyfile and not settings.certfile:
         raise ConfigError("keyfile is set but certfile is not; give both")
     if settings.control_group and not settings.control_socket:

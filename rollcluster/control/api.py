@@ -1,7 +1,9 @@
 """The control API's routes."""
 
+import asyncio
 import base64
 import binascii
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.resources import files
@@ -11,19 +13,22 @@ import msgspec
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rollcluster.control import metrics, status
-from rollcluster.errors import ConfigError, NotRunning, RollclusterError
+from rollcluster.errors import NotRunning, PayloadTooLarge, RollclusterError
 from rollcluster.master.journal import Entry
+from rollcluster.settings import Deadline
+from rollcluster.tasks.dispatch import Job
+from rollcluster.tasks.registry import timed_out
 from rollcluster.wire.messages import WEB
+from rollcluster.wire.tasks import MAX_PAYLOAD, Fault, Part, Submit
 
 if TYPE_CHECKING:
     from rollcluster.control.server import ControlServer
 
-MAX_BODY = 32 * 1024 * 1024
-_READ_ONLY = ("/", "/status", "/traffic", "/metrics")
+_READ_ONLY = ("/", "/status", "/traffic", "/metrics", "/hashring/nodes", "/hashring/nodes/get")
 _DASHBOARD = files(__package__).joinpath("dashboard.html").read_text(encoding="utf-8")
 _HEADERS = {
     "cache-control": "no-store",
@@ -35,9 +40,24 @@ _HEADERS = {
 }
 
 
+_FAULT_STATUS = {
+    "UnknownTask": 404,
+    "PayloadTooLarge": 413,
+    "QueueFull": 429,
+    "TaskFailed": 500,
+    "WorkerLost": 502,
+    "ServiceStopped": 503,
+    "TaskTimeout": 504,
+}
+
+
 class Scale(msgspec.Struct):
     workers: int
-    pool: str = WEB
+
+
+class Call(msgspec.Struct):
+    timeout: Deadline = 30
+    key: str | None = None
 
 
 def create_api(server: "ControlServer") -> Starlette:
@@ -58,14 +78,18 @@ def create_api(server: "ControlServer") -> Starlette:
         return _json(list(server.traffic))
 
     async def reload(request: Request) -> Response:
-        entry = supervisor.reload()
-        if request.query_params.get("wait", "0").lower() not in ("0", "false", "no"):
+        everywhere = _is_set(request, "all")
+        entry = (
+            await master.need_fleet().steering.reload_all() if everywhere else supervisor.reload()
+        )
+        if _is_set(request, "wait"):
             await entry.wait()
         return _json(entry.details(), status_of(entry))
 
     async def rollout(request: Request) -> Response:
         """With ?after=N, waits until there are more than N steps."""
-        entry = supervisor.journal.get(request.path_params["generation"])
+        whose = master.need_fleet().steering if _is_set(request, "all") else supervisor
+        entry = whose.journal.get(request.path_params["generation"])
         if entry is None:
             return _json({"error": "there is no record of that rollout"}, 404)
         if (after := request.query_params.get("after", "")).isdecimal():
@@ -78,8 +102,34 @@ def create_api(server: "ControlServer") -> Starlette:
 
     async def scale(request: Request) -> Response:
         wanted = msgspec.json.decode(await read_body(request), type=Scale)
-        supervisor.scale(wanted.pool, wanted.workers)
-        return _json({"pool": wanted.pool, "workers": wanted.workers}, 202)
+        supervisor.scale(WEB, wanted.workers)
+        return _json({"workers": wanted.workers}, 202)
+
+    async def switch_service(request: Request) -> Response:
+        name, on = request.path_params["name"], request.url.path.endswith("/start")
+        if _is_set(request, "all"):
+            return _json(await master.need_fleet().steering.switch_service(name, on))
+        supervisor.switch_service(name, on)
+        return _json({"state": "starting" if on else "stopping"}, 202)
+
+    async def call_task(request: Request) -> Response:
+        payload = await read_body(request) or b"null"
+        msgspec.json.decode(payload, type=msgspec.Raw)  # checks it, and builds nothing
+        given = msgspec.convert(dict(request.query_params), Call, strict=False)
+        deadline = time.monotonic() + given.timeout
+        work = Submit(0, request.path_params["task"], [payload], 0, 1, deadline, True, given.key)
+        answered: asyncio.Future[Part | Fault] = asyncio.get_running_loop().create_future()
+        job = Job(work, answered.set_result)
+        master.broker.submit(job)
+        try:
+            await asyncio.wait([answered], timeout=given.timeout)
+        finally:
+            master.broker.cancel(job)
+        answer = answered.result() if answered.done() else timed_out(work)
+        if isinstance(answer, Part):
+            return Response(answer.results[0], headers=_HEADERS, media_type="application/json")
+        body = {"error": answer.message, "kind": answer.kind, "traceback": answer.traceback}
+        return _json(body, _FAULT_STATUS[answer.kind])
 
     async def stop(_: Request) -> Response:
         master.stop()
@@ -89,7 +139,8 @@ def create_api(server: "ControlServer") -> Starlette:
         return _json({"token": server.access.token(supervisor.settings)})
 
     async def refuse(_: Request, error: Exception) -> Response:
-        return _json({"error": str(error)}, 503 if isinstance(error, NotRunning) else 400)
+        unavailable = 503 if isinstance(error, NotRunning) else 400
+        return _json({"error": str(error)}, _FAULT_STATUS.get(type(error).__name__, unavailable))
 
     return Starlette(
         routes=[
@@ -101,6 +152,10 @@ def create_api(server: "ControlServer") -> Starlette:
             Route("/reload-reset", reset, methods=["GET", "POST"]),
             Route("/rollouts/{generation:int}", rollout),
             Route("/scale", scale, methods=["POST"]),
+            Route("/services/{name}/start", switch_service, methods=["POST"]),
+            Route("/services/{name}/stop", switch_service, methods=["POST"]),
+            Route("/tasks/{task}", call_task, methods=["POST"]),
+            Mount("/hashring", master.directory.ring.asgi),
             Route("/stop", stop, methods=["POST"]),
             Route("/token", token),
         ],
@@ -136,9 +191,13 @@ async def read_body(request: Request) -> bytes:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > MAX_BODY:
-            raise ConfigError(f"the body is over {MAX_BODY} bytes; send less")
+        if len(body) > MAX_PAYLOAD:
+            raise PayloadTooLarge(f"the body is over {MAX_PAYLOAD} bytes; send less")
     return bytes(body)
+
+
+def _is_set(request: Request, flag: str) -> bool:
+    return request.query_params.get(flag, "0").lower() not in ("0", "false", "no")
 
 
 def _password(credentials: str) -> str | None:

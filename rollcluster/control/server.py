@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import uvicorn
 from starlette.types import ASGIApp
 
+from rollcluster.background import spawn
 from rollcluster.control.access import Access
 from rollcluster.control.api import create_api, status_of, with_token
 from rollcluster.errors import NotRunning
@@ -30,7 +31,6 @@ class ControlServer:
         self.access = Access()
         # Each second's time, requests and errors so far.
         self.traffic: deque[tuple[float, int, int]] = deque(maxlen=TRAFFIC_SECONDS)
-        self._steerings: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
     async def serving(
@@ -57,9 +57,7 @@ class ControlServer:
             except NotRunning as error:
                 peer.send(Steered(503, {"error": str(error)}))
 
-        task = asyncio.create_task(answer())
-        self._steerings.add(task)
-        task.add_done_callback(self._steerings.discard)
+        spawn(answer())
 
     async def _steer(self, steer: Steer) -> Steered:
         supervisor, caller = self.master.supervisor, steer.caller

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import psutil
 
 from rollcluster.master.roster import FREE_RESTARTS, Phase
@@ -22,6 +23,9 @@ TOTALS = ("requests", "errors", "crashes", "recycles", "reloads_complete", "relo
 async def describe(master: "Master") -> dict[str, Any]:
     supervisor, now = master.supervisor, time.monotonic()
     current, problems = supervisor.machine.current, _problems(supervisor, now)
+    fleet = master.fleet and master.fleet.describe()
+    if fleet and fleet["problem"]:
+        problems.append(f"shared writes fail: {fleet['problem']}")
     in_order = sorted(supervisor.workers.values(), key=lambda w: (w.member.slot, w.member.key))
     workers = [_worker(worker, supervisor, now) for worker in in_order]
     status = {
@@ -43,6 +47,9 @@ async def describe(master: "Master") -> dict[str, Any]:
             if release.template
         ],
         "workers": workers,
+        "services": master.broker.describe(),
+        "nodes": msgspec.to_builtins(master.directory.nodes),
+        "fleet": fleet,
         "totals": {name: supervisor.totals[name] for name in TOTALS},
         "cache": master.relay.ledger.stats(),
         "rollouts": [entry.details() for entry in supervisor.journal.values()],

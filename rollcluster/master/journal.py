@@ -20,6 +20,7 @@ class Entry:
     done: int = 0
     total: int = 0
     failure: Failure | None = None
+    hosts: dict[str, str] | None = None  # in a reload of all hosts
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
@@ -50,6 +51,7 @@ class Entry:
             "steps": self.steps,
             "done": self.done,
             "total": self.total,
+            **({"hosts": self.hosts} if self.hosts else {}),
             "reason": self.failure and self.failure.reason,
             "traceback": self.failure and self.failure.traceback,
         }

@@ -37,7 +37,7 @@ def listen(
         if address.startswith("unix:"):
             path = os.path.abspath(address.removeprefix("unix:").removeprefix("//"))
             return _listen_unix(path, cleanup, backlog, int(mode, 8), group)
-        host, port = _host_and_port(address)
+        host, port = host_and_port(address)
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, _, _, _, where = min(found, key=lambda info: info[0] != socket.AF_INET)
         return cleanup.enter_context(socket.create_server(where, family=family, backlog=backlog))
@@ -59,9 +59,9 @@ def url(listener: socket.socket, secure: bool = False) -> str:
     return f"{'https' if secure else 'http'}://{host}:{name[1]}"
 
 
-def _host_and_port(address: str) -> tuple[str, int]:
+def host_and_port(address: str, default_port: int = 8000) -> tuple[str, int]:
     has_port = ":" in address and not address.endswith("]")
-    host, _, port = address.rpartition(":") if has_port else (address, "", "8000")
+    host, _, port = address.rpartition(":") if has_port else (address, "", str(default_port))
     is_bare_ipv6 = ":" in host and not host.startswith("[")
     if (
         not port.isdecimal()

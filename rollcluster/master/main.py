@@ -9,7 +9,7 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import uvloop
 
@@ -17,7 +17,8 @@ from rollcluster.cache.locks import LockKeeper
 from rollcluster.cache.relay import Relay
 from rollcluster.config.files import Files
 from rollcluster.config.load import load
-from rollcluster.errors import RollclusterError
+from rollcluster.errors import ConfigError, RollclusterError
+from rollcluster.fleet.directory import Directory
 from rollcluster.master import listeners
 from rollcluster.master.autoreload import reload_on_change
 from rollcluster.master.journal import Entry
@@ -26,9 +27,13 @@ from rollcluster.master.presence import Presence, write_pid_file
 from rollcluster.master.supervisor import Supervisor
 from rollcluster.master.switchboard import Switchboard
 from rollcluster.master.systemd import Notifier
-from rollcluster.wire import cache
+from rollcluster.tasks.broker import Broker
+from rollcluster.wire import cache, fleet, tasks
 from rollcluster.wire.messages import WEB, Launch, Steer
 from rollcluster.worker import process
+
+if TYPE_CHECKING:
+    from rollcluster.fleet.member import Member
 
 log = logging.getLogger("rollcluster")
 
@@ -80,9 +85,10 @@ class Master:
             write_pid_file(settings.pid, cleanup)
         process.drop_privileges(settings.user, settings.group)
         self.logbook.open_index(settings)
-        self._presence = Presence(settings.name, launch.directory, cleanup)
+        self._presence = Presence(settings.name, settings.node, launch.directory, cleanup)
         self._control_sockets.append(listeners.listen(f"unix:{self._presence.socket}", cleanup))
         self.name = self.logbook.cluster = self._presence.name
+        self.app = self._presence.app
         process.set_title(self.name, "master")
 
     async def run(self, first_template: tuple[int, socket.socket] | None) -> int:
@@ -94,6 +100,10 @@ class Master:
             self.launch, self.settings, self.name, self.address, self._listeners
         )
         self.supervisor.on_rollout = self._rollout_changed
+        self.broker = Broker(self.supervisor.services)
+        self.directory = Directory(self)
+        self.broker.nodes = lambda: (self.directory.own, *self.directory.nodes)
+        self.fleet = await self._join_fleet()
         first = self.supervisor.start(first_template)
         await asyncio.sleep(0)  # the app's import begins now, and runs beside this one:
         from rollcluster.control.server import ControlServer
@@ -103,6 +113,11 @@ class Master:
             {
                 cache.Join: lambda peer, _, pid: self.relay.join(peer, pid),
                 cache.Lock: lambda peer, lock, _: locks.request(peer, lock.name),
+                tasks.Describe: lambda peer, first, _: self.broker.attend_caller(peer, first),
+                tasks.Submit: lambda peer, first, _: self.broker.attend_caller(peer, first),
+                fleet.Register: lambda peer, change, _: self.directory.register(peer, change),
+                fleet.Lease: lambda peer, lease, _: self.need_fleet().lend(peer, lease.name),
+                tasks.Serve: self.broker.attend_worker,
                 Steer: lambda peer, steer, _: control.steer(peer, steer),
             }
         )
@@ -121,6 +136,8 @@ class Master:
             self._notifier.stopping()
             self._listening.close()
             await self.supervisor.stop()
+            if self.fleet:
+                await self.fleet.leave()
             for chore in chores:
                 chore.cancel()
         self.supervisor.children.kill_all()
@@ -132,10 +149,28 @@ class Master:
                 log.info("master stopping")
             self._stop_requested.set()
 
+    def need_fleet(self) -> "Member":
+        if self.fleet is None:
+            raise ConfigError("this cluster is not in a fleet; leave out --all, or use --cluster")
+        return self.fleet
+
+    async def _join_fleet(self) -> "Member | None":
+        if not self.settings.cluster:
+            return None
+        try:
+            from rollcluster.fleet.member import Member
+        except ModuleNotFoundError:
+            raise ConfigError("cluster needs nats-py; install rollcluster's `nats` extra") from None
+        member = Member(self)
+        await member.join()
+        return member
+
     async def _tick(self, tick_control: Callable[[], None]) -> None:
+        ticks = [self.supervisor.tick, self.relay.expire, self.broker.tick, self.directory.refresh]
+        ticks += [self._notifier.tick, tick_control, *([self.fleet.tick] if self.fleet else [])]
         while True:
             await asyncio.sleep(TICK)
-            for tick in self.supervisor.tick, self.relay.expire, self._notifier.tick, tick_control:
+            for tick in ticks:
                 try:
                     tick()
                 except Exception:
@@ -152,6 +187,7 @@ class Master:
             self.stop()
         else:
             settings = self.supervisor.settings
+            self.directory.refresh()
             self.logbook.set_level(settings)
             self.logbook.generation = current.generation
             self.relay.ledger.max_size = settings.cache_max_size

@@ -20,14 +20,18 @@ from rollcluster.master.listeners import remove_own
 class Presence:
     """Claims a name, by a lock that lasts as long as the process."""
 
-    def __init__(self, name: str | None, directory: str, cleanup: ExitStack) -> None:
+    def __init__(
+        self, name: str | None, node: str | None, directory: str, cleanup: ExitStack
+    ) -> None:
         home = Path(registry.make_home())
-        base = _default_name(directory)
-        for candidate in [name] if name else _numbered(base):
+        self.app = name or _default_name(directory)
+        # With its node in the name, one machine can stand in for several hosts of an app.
+        label = f"{self.app}@{node}" if node else self.app
+        for candidate in [label] if name else _numbered(label):
             if file := _claim(home / f"{candidate}.json"):
                 break
         else:
-            raise ConfigError(f"a cluster named {name!r} is running; stop it, or use another name")
+            raise ConfigError(f"a cluster named {label!r} is running; stop it, or use another name")
         self.name = candidate
         self.socket = str(home / f"{candidate}.sock")
         self._directory = directory

@@ -5,11 +5,12 @@ import logging
 import socket
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
 
-from rollcluster.config.fields import fields
+from rollcluster.background import spawn
+from rollcluster.config.cpus import usable_cpus
+from rollcluster.config.fields import fields, suggest
 from rollcluster.errors import ConfigError, NotRunning
 from rollcluster.master import events as e
 from rollcluster.master import handover
@@ -20,7 +21,7 @@ from rollcluster.master.rollout import Machine, Stage
 from rollcluster.master.roster import Member, Order, Phase, Slot
 from rollcluster.master.watch import Watch
 from rollcluster.master.worker import Worker
-from rollcluster.settings import Settings
+from rollcluster.settings import Service, Settings
 from rollcluster.wire import messages as wire
 from rollcluster.wire.channel import Message
 
@@ -58,7 +59,6 @@ class Supervisor:
         self._listeners = listeners
         self._balancer = handover.Balancer()
         self._events: deque[e.Event] = deque()
-        self._tasks: set[asyncio.Task[None]] = set()
         self._loading: asyncio.Task[None] | None = None
         self._first_template: tuple[int, socket.socket] | None = None
         self._worker_left = asyncio.Event()
@@ -97,6 +97,22 @@ class Supervisor:
             )
         log.info("scaling %s from %d to %d workers", pool, self.size(pool), size)
         self._dispatch(e.ScaleRequested(pool, size))
+
+    def services(self) -> dict[str, tuple[Service, int]]:
+        """Those of the serving release and of the coming one, with their numbers of workers."""
+        found = {}
+        for plan in self.machine.rollout and self.machine.rollout.plan, self.machine.current:
+            if plan and plan.generation in self.releases:
+                for name, service in self.releases[plan.generation].settings.services.items():
+                    found[name] = service, self.machine.size(wire.SERVICE + name, plan)
+        return found
+
+    def switch_service(self, name: str, on: bool) -> None:
+        if name not in self.settings.services:
+            remedy = suggest(name, self.settings.services) or "declare it, and reload"
+            raise ConfigError(f"no service {name!r} is declared; {remedy}")
+        size = self.settings.services[name].workers or usable_cpus()
+        self.scale(wire.SERVICE + name, size * on)
 
     async def stop(self) -> None:
         self._dispatch(e.StopRequested())
@@ -159,14 +175,14 @@ class Supervisor:
             case Order("boot", member):
                 worker = Worker(member, self.releases[member.generation], self._hear)
                 self.workers[member.key] = worker
-                self._spawn(self._supervise(worker))
+                spawn(self._supervise(worker))
             case Order("kill", member):
                 self.workers[member.key].kill("it was no longer wanted")
             case Order(verb, member):
                 self._order(self.workers[member.key], verb)
             case e.Load(generation):
                 self.releases[generation] = Release(self._context, generation, self.settings)
-                self._loading = self._spawn(self._load(self.releases[generation]))
+                self._loading = spawn(self._load(self.releases[generation]))
                 self.journal[generation].note(f"importing generation {generation}")
                 self.on_rollout(self.journal[generation])
             case e.Report(generation, text, done, total):
@@ -266,7 +282,7 @@ class Supervisor:
         if not alive and not self.machine.stopping and release.generation in self.releases:
             # Now, while the disk most likely still holds that release.
             log.warning("the template of generation %d died; importing again", release.generation)
-            self._spawn(self._restore_template(release))
+            spawn(self._restore_template(release))
 
     async def _restore_template(self, release: Release) -> None:
         await asyncio.sleep(0.2)  # keeps a template that dies at once from spinning
@@ -316,7 +332,7 @@ class Supervisor:
                 ahead = rollout if rollout and rollout.stage is Stage.REPLACING else current
                 homes = [] if self.machine.stopping else list(self.workers.values())
                 heading = ahead.generation if ahead else 0
-                self._spawn(handover.place(message, fds, worker, homes, heading))
+                spawn(handover.place(message, fds, worker, homes, heading))
             case wire.Vitals(requests, errors):
                 before, worker.vitals, worker.heard = worker.vitals, message, now
                 if message.lingering:
@@ -349,12 +365,6 @@ class Supervisor:
                 worker.read_all()  # its pid may be on the way
             if worker.pid == pid:
                 worker.exited(code)
-
-    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(coroutine)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
 
 
 def _below(failure: e.Failure) -> str:

@@ -97,6 +97,7 @@ class Clear(Request):
 class Configure(Request):
     max_size: int | None
     evict: bool
+    local: bool = False
 
 
 class Sync(Request):
@@ -115,6 +116,7 @@ class Welcome(Message):
 
     seat: int
     timeout: float
+    in_fleet: bool
 
 
 class Commands(Message):
@@ -142,8 +144,7 @@ class Answer(Message):
     ticket: int
     result: int = 0
     credit: int = 0
-    full: str | None = None
-    invalid: str | None = None
+    error: tuple[str, str] | None = None  # the exception's name and message
 
 
 class Lock(Message):

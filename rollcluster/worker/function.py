@@ -11,15 +11,19 @@ from contextlib import suppress
 from rollcluster import hooks, worker
 from rollcluster.engines.base import Engine
 from rollcluster.wire.messages import Vitals
+from rollcluster.worker.lease import hold_lease
 
 _INTERRUPT = signal.SIGRTMIN + 8
 _NOTICE = 1.0
 
 
 class FunctionEngine(Engine):
-    def __init__(self, function: hooks.Function, lock_path: str | None) -> None:
+    def __init__(
+        self, function: hooks.Function, lock_path: str | None = None, lease: str | None = None
+    ) -> None:
         self._function = function
         self._lock_path = lock_path
+        self._lease = lease
         self._begin = threading.Event()
         self._returned = threading.Event()
         self._stopped = threading.Event()
@@ -36,7 +40,7 @@ class FunctionEngine(Engine):
         signal.signal(_INTERRUPT, self._raise_exit)
         self._begin.wait()
         try:
-            if not self._stopped.is_set() and inspect.isawaitable(result := self._function()):
+            if not worker._draining and inspect.isawaitable(result := self._function()):
                 asyncio.run(self._await(result))
         except SystemExit:
             if not worker._draining:
@@ -46,7 +50,10 @@ class FunctionEngine(Engine):
         self._stopped.wait()  # it may have left its work to threads
 
     def accept(self) -> None:
-        self._begin.set()
+        if self._lease:
+            hold_lease(self._lease, self._begin.set)
+        else:
+            self._begin.set()
 
     def announce_drain(self) -> None:
         super().announce_drain()

@@ -21,6 +21,7 @@ from rollcluster.cache.replica import replica
 from rollcluster.engines import engine_for
 from rollcluster.engines.base import Engine, HttpEngine
 from rollcluster.settings import Settings
+from rollcluster.tasks.runner import TaskEngine
 from rollcluster.wire import messages as wire
 from rollcluster.wire.channel import Channel, Message, close_all
 from rollcluster.worker import logs, process, steering
@@ -99,9 +100,15 @@ class Life:
         pool = worker.pool or ""
         if pool.startswith(wire.SINGLETON):
             lock = os.path.join(registry.make_home(), f"{cluster}.{pool}.lock")
-            return FunctionEngine(hooks.singletons[pool.removeprefix(wire.SINGLETON)], lock)
+            return FunctionEngine(
+                hooks.singletons[pool.removeprefix(wire.SINGLETON)],
+                lock,
+                pool if self._settings.cluster else None,
+            )
+        if pool.startswith(wire.SERVICE):
+            return TaskEngine(pool.removeprefix(wire.SERVICE), self._settings)
         if app.function:
-            return FunctionEngine(app.function, None)
+            return FunctionEngine(app.function)
         built = app.build()
         self._interface = interface_of(built, self._settings)
         engine_class = engine_for(self._interface, self._settings)

@@ -11,6 +11,7 @@ from typing import Any
 from rollcluster.settings import Settings
 from rollcluster.wire.channel import Channel
 from rollcluster.wire.messages import Logged
+from rollcluster.worker.process import as_text
 
 MAX_TEXT = 256 * 1024
 ACCESS = "rollcluster.access"
@@ -68,7 +69,7 @@ def route(settings: Settings) -> None:
 def _send(
     created: float, level: int, logger: str, text: str, fields: dict[str, Any] | None = None
 ) -> None:
-    text = text[:MAX_TEXT].encode(errors="backslashreplace").decode()
+    text = as_text(text[:MAX_TEXT])
     if _channel:
         with suppress(OSError):
             _channel.send(Logged(created, level, logger, text, fields))

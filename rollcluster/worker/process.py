@@ -89,7 +89,7 @@ def fail(channel: Channel, error: BaseException) -> NoReturn:
     else:
         failed = Failed(summary(error), users_traceback(error), AppError.exit_code)
     with suppress(OSError):
-        channel.send(Failed(_text(failed.reason), _text(failed.traceback), failed.exit_code))
+        channel.send(Failed(as_text(failed.reason), as_text(failed.traceback), failed.exit_code))
     flush_output()
     os._exit(failed.exit_code)
 
@@ -135,5 +135,6 @@ def flush_output() -> None:
             stream.flush()
 
 
-def _text(text: str) -> str:
+def as_text(text: str) -> str:
+    """With lone surrogates spelt out, so that it can be encoded."""
     return text.encode(errors="backslashreplace").decode()

@@ -22,6 +22,8 @@ from rollcluster.config.files import Files
 from rollcluster.config.load import Layer, load
 from rollcluster.errors import ConfigError
 from rollcluster.settings import Settings
+from rollcluster.tasks import client
+from rollcluster.tasks.registry import Tasks
 from rollcluster.wire import dial
 from rollcluster.wire import messages as wire
 from rollcluster.wire.channel import Channel, close_all
@@ -82,13 +84,14 @@ class Template:
 
     def _prepare(self, app: Application, settings: Settings, hazard: str | None) -> wire.Imported:
         try:
+            pools = _pools(app, settings)
             warm_frameworks()
             logs.route(settings)
             if app.serves_http:
                 known = interface_of(app.app, settings) if app.app is not None else None
                 engines.preload(known or self.order.likely_interface, settings)
-            pools = _pools(app, settings)
             replica.disconnect()
+            client.disconnect()
         except BaseException as error:
             process.fail(self.channel, error)
         spent = bool(hazard) and settings.preload != "always"
@@ -146,8 +149,11 @@ class Template:
 
 
 def _pools(app: Application, settings: Settings) -> dict[str, int]:
-    """In the order of rolling."""
+    """In the order of rolling: services first, so that new handlers find their new tasks."""
     pools = {}
+    for name, service in settings.services.items():
+        Tasks(name, service)  # imports it
+        pools[wire.SERVICE + name] = (service.workers or usable_cpus()) * service.autostart
     if app.serves_http or app.function:
         pools[wire.WEB] = settings.workers or usable_cpus()
     pools |= {wire.SINGLETON + name: 1 for name in hooks.singletons}

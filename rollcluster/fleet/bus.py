@@ -1,0 +1,105 @@
+"""Signed messages between hosts, on core NATS: at most once, in order, and of any size."""
+
+import asyncio
+import itertools
+import logging
+import secrets
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from rollcluster.fleet.keys import Keys
+from rollcluster.wire import fleet as wire
+from rollcluster.wire.channel import Message, encode
+
+log = logging.getLogger("rollcluster")
+
+EVERYONE = "all"
+VERSION = 1  # part of every subject, so hosts that cannot understand each other never meet
+_ENVELOPE_SIZE = 256
+
+
+class Fragment(msgspec.Struct, array_like=True):
+    """NATS limits a message, by default to 1 MiB."""
+
+    sender: str
+    sequence: int
+    index: int
+    is_last: bool
+    data: bytes
+
+
+_decode_fragment = msgspec.msgpack.Decoder(Fragment).decode
+
+
+class Bus:
+    def __init__(self, keys: Keys) -> None:
+        self.id = secrets.token_hex(8)  # of this run of this master
+        self.epoch = 0
+        self.handlers: dict[type[Message], Callable[[str, Any], None]] = {}
+        self._keys = keys
+        self._prefix = f"rollcluster.{keys.name('fleet')}.bus{VERSION}."
+        self._sequence = itertools.count(1)
+        self._outbox: asyncio.Queue[tuple[str, Message]] | None = None
+        self._heard: defaultdict[tuple[str, str], int] = defaultdict(int)
+        self._partial: dict[tuple[str, str], list[bytes]] = {}
+
+    def send(self, to: str, message: Message) -> bool:
+        """Say whether it could be queued. Without a connection it is dropped."""
+        if self._outbox:
+            self._outbox.put_nowait((self._prefix + to, message))
+        return bool(self._outbox)
+
+    async def flush(self) -> None:
+        if self._outbox:
+            await self._outbox.join()
+
+    async def run(self, client: Client, on_open: Callable[[], None]) -> None:
+        for to in EVERYONE, self.id:
+            await client.subscribe(self._prefix + to, cb=self._receive)
+        outbox = self._outbox = asyncio.Queue()
+        self.epoch += 1
+        on_open()
+        try:
+            while True:
+                subject, message = await outbox.get()
+                data, size = encode(message), client.max_payload - _ENVELOPE_SIZE
+                for index, start in enumerate(range(0, len(data), size)):
+                    is_last, part = start + size >= len(data), data[start : start + size]
+                    body = encode(Fragment(self.id, next(self._sequence), index, is_last, part))
+                    await client.publish(subject, self._keys.seal(subject, body))
+                    if not is_last:  # or the server may drop the receiver as a slow consumer
+                        await client.flush()
+                outbox.task_done()
+        finally:
+            self._outbox = None
+            self._partial.clear()
+
+    async def _receive(self, message: Msg) -> None:
+        body = self._keys.unseal(message.subject, message.data)
+        if body is None:
+            return
+        fragment = _decode_fragment(body)
+        line = fragment.sender, message.subject
+        if fragment.sender == self.id or fragment.sequence <= self._heard[line]:
+            return  # our own, or played again by somebody
+        follows = fragment.sequence == self._heard[line] + 1
+        self._heard[line] = fragment.sequence
+        parts = self._partial.pop(line, [])
+        if not fragment.index:
+            parts = []
+        elif not follows or fragment.index != len(parts):
+            return
+        parts.append(fragment.data)
+        if not fragment.is_last:
+            self._partial[line] = parts
+            return
+        try:
+            decoded = wire.between_hosts.decode(b"".join(parts))
+            self.handlers[type(decoded)](fragment.sender, decoded)
+        except Exception:
+            log.exception("a message from another host could not be handled")

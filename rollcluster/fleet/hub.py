@@ -1,0 +1,70 @@
+"""`rollcluster hub`: nats-server, with a configuration made from the fleet's secret."""
+
+import json
+import os
+import shutil
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from rollcluster.errors import ConfigError
+from rollcluster.fleet.keys import Keys
+from rollcluster.master.listeners import host_and_port
+from rollcluster.settings import MB
+
+DEFAULT_PORT = 4222
+ROUTE_PORT_OFFSET = 2000
+
+
+def configuration(
+    secret: str, bind: str, peers: Sequence[str], data: Path, tls: dict[str, str]
+) -> dict[str, Any]:
+    keys, (host, port) = Keys(secret), host_and_port(bind, DEFAULT_PORT)
+    config: dict[str, Any] = {
+        "server_name": f"{socket.gethostname()}-{host}-{port}".replace(".", "-").replace(":", "-"),
+        "host": host,
+        "port": port,
+        "authorization": {"token": keys.hub_token},
+        "jetstream": {"store_dir": str(data)},
+        "max_payload": 8 * MB,
+        "ping_interval": "2s",  # the default of two minutes would hide a dead peer
+    }
+    if tls:
+        config["tls"] = {name: path for name, path in tls.items() if name != "ca_file"}
+    if peers:
+        login = f"hub:{keys.route_password}"
+        config["cluster"] = {
+            "name": "rollcluster",
+            "host": host,
+            "port": port + ROUTE_PORT_OFFSET,
+            "authorization": {"user": "hub", "password": keys.route_password},
+            "routes": [f"nats://{login}@{_route(peer)}" for peer in peers],
+            **({"tls": tls} if tls else {}),
+        }
+    return config
+
+
+def run(secret: str, bind: str, peers: Sequence[str], data: Path, tls: dict[str, str]) -> NoReturn:
+    program = shutil.which("nats-server", path=os.environ.get("PATH", "") + ":/usr/sbin")
+    if program is None:
+        raise ConfigError(
+            "nats-server is not installed; install it, as by `apt install nats-server`"
+        )
+    if 0 < len({*peers} - {bind}) < 2:
+        raise ConfigError("two hubs cannot outlast the loss of either; run one hub, or three")
+    text = json.dumps(configuration(secret, bind, peers, data, tls), indent=2, ensure_ascii=False)
+    path = data / "hub.conf"
+    try:
+        data.mkdir(0o700, parents=True, exist_ok=True)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+            file.write(text + "\n")
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}; choose another --data") from None
+    environ = {name: value for name, value in os.environ.items() if name != "ROLLCLUSTER_SECRET"}
+    os.execve(program, [program, "--config", str(path)], environ)
+
+
+def _route(peer: str) -> str:
+    host, port = host_and_port(peer.removeprefix("nats://").removeprefix("tls://"), DEFAULT_PORT)
+    return f"{f'[{host}]' if ':' in host else host}:{port + ROUTE_PORT_OFFSET}"

@@ -1,0 +1,71 @@
+"""Who is in the fleet. Each host says so once a second, and none is special."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from rollcluster.fleet.bus import EVERYONE, Bus
+from rollcluster.wire import fleet as wire
+
+log = logging.getLogger("rollcluster")
+
+BEAT_EVERY = 1.0
+DROP_AFTER = 3.5
+
+
+class Membership:
+    def __init__(
+        self, bus: Bus, describe: Callable[[], wire.Heartbeat], on_change: Callable[[], None]
+    ) -> None:
+        self.others: dict[str, wire.Heartbeat] = {}  # by bus id, oldest first
+        self._bus = bus
+        self._describe = describe
+        self._on_change = on_change
+        self._heard: dict[str, float] = {}
+        self._beaten = 0.0
+        self._beat_is_due = False
+        self._has_left = False
+        bus.handlers |= {wire.Heartbeat: self._hear, wire.Goodbye: self._hear_goodbye}
+
+    def beat_soon(self) -> None:
+        if not self._beat_is_due:
+            self._beat_is_due = True
+            asyncio.get_running_loop().call_soon(self._beat)
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        if now - self._beaten > BEAT_EVERY - 0.1:
+            self._beat()
+        for id in [id for id, heard in self._heard.items() if now - heard > DROP_AFTER]:
+            self._drop(id, "went silent")
+
+    def leave(self) -> None:
+        self._has_left = True
+        self._bus.send(EVERYONE, wire.Goodbye())
+
+    def _beat(self) -> None:
+        self._beat_is_due, self._beaten = False, time.monotonic()
+        if not self._has_left:
+            self._bus.send(EVERYONE, self._describe())
+
+    def _hear(self, id: str, heartbeat: wire.Heartbeat) -> None:
+        before, node = self.others.get(id), heartbeat.node
+        self.others[id], self._heard[id] = heartbeat, time.monotonic()
+        if before is None:
+            log.info("node joined: %s of %s", node.name, node.app)
+            if node.label == self._describe().node.label:
+                log.error("another host of this app is named %s too; give each a --node", node.name)
+            self.beat_soon()  # so that a newcomer need not wait to learn of us
+        if heartbeat != before:
+            self._on_change()
+
+    def _hear_goodbye(self, id: str, _: wire.Goodbye) -> None:
+        # A moment later: its last answers come by another subscription, and may be behind.
+        asyncio.get_running_loop().call_later(0.05, self._drop, id, "stopped")
+
+    def _drop(self, id: str, reason: str) -> None:
+        if heartbeat := self.others.pop(id, None):
+            del self._heard[id]
+            log.info("node left: %s of %s %s", heartbeat.node.name, heartbeat.node.app, reason)
+            self._on_change()

@@ -1,0 +1,99 @@
+"""A consistent hash ring that follows a source of members."""
+
+import functools
+import json
+import logging
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from http import HTTPStatus
+from typing import Any, TypeVar
+from urllib.parse import parse_qs
+
+from rollcluster.errors import ConfigError, NotRunning
+
+log = logging.getLogger("rollcluster")
+
+MAX_WEIGHT = 100
+Members = Mapping[str, int] | Iterable[str]
+C = TypeVar("C", bound=Callable[[dict[str, int]], object])
+
+
+def owner(weights: frozenset[tuple[str, int]], key: str) -> str:
+    return str(_built(weights).get_node(key))
+
+
+@functools.lru_cache(16)
+def _built(weights: frozenset[tuple[str, int]]) -> Any:
+    from uhashring import HashRing
+
+    for name, weight in weights:
+        if type(weight) is not int or not 1 <= weight <= MAX_WEIGHT:
+            raise ConfigError(f"{name} has weight {weight!r}; give a whole number from 1 to 100")
+    return HashRing(dict(sorted(weights)))
+
+
+class Ring:
+    """`source` returns the members: names, or names with weights. Each lookup calls it."""
+
+    def __init__(self, source: Callable[[], Members]) -> None:
+        self._source = source
+        self._state: tuple[dict[str, int], frozenset[tuple[str, int]]] | None = None
+        self._callbacks: list[Callable[[dict[str, int]], object]] = []
+        self._changing = threading.RLock()
+
+    def node_for(self, key: object) -> str:
+        """The member that owns `str(key)`. The same members give the same answer everywhere."""
+        weights = self._current()[1]
+        if not weights:
+            raise NotRunning("the ring has no members; its source must return at least one")
+        return owner(weights, str(key))
+
+    def nodes(self) -> dict[str, int]:
+        """The members and their weights. Like a lookup, this notices any change."""
+        return dict(self._current()[0])
+
+    def on_change(self, callback: C) -> C:
+        """Call `callback(nodes)` when the members are found to have changed."""
+        self._callbacks.append(callback)
+        return callback
+
+    def answer(self, path: str, query: str) -> tuple[HTTPStatus, bytes]:
+        """Serve `.../nodes` and `.../nodes/get?key=`, wherever they are mounted."""
+        body: object
+        if path.endswith("/nodes"):
+            status, body = HTTPStatus.OK, self.nodes()
+        elif not path.endswith("/nodes/get"):
+            status, body = HTTPStatus.NOT_FOUND, {"error": "ask for /nodes or /nodes/get?key="}
+        elif keys := parse_qs(query, keep_blank_values=True).get("key"):
+            status, body = HTTPStatus.OK, {"key": keys[0], "node": self.node_for(keys[0])}
+        else:
+            status, body = HTTPStatus.BAD_REQUEST, {"error": "add ?key="}
+        return status, json.dumps(body).encode()
+
+    def wsgi(self, environ: dict[str, Any], start_response: Any) -> list[bytes]:
+        status, body = self.answer(environ["PATH_INFO"], environ.get("QUERY_STRING", ""))
+        start_response(f"{status.value} {status.phrase}", [("content-type", "application/json")])
+        return [body]
+
+    async def asgi(self, scope: Any, receive: Any, send: Any) -> None:
+        status, body = self.answer(scope["path"], scope["query_string"].decode("latin-1"))
+        headers = [(b"content-type", b"application/json")]
+        await send({"type": "http.response.start", "status": status.value, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+    def _current(self) -> tuple[dict[str, int], frozenset[tuple[str, int]]]:
+        if (state := self._state) and state[0] == self._members():
+            return state
+        with self._changing:
+            before, members = self._state, self._members()
+            state = self._state = members, frozenset(members.items())
+            for callback in self._callbacks if before and before[0] != members else ():
+                try:
+                    callback(dict(members))
+                except Exception:
+                    log.exception("a callback of the ring failed")
+            return state
+
+    def _members(self) -> dict[str, int]:
+        members = self._source()
+        return dict(members) if isinstance(members, Mapping) else dict.fromkeys(members, 1)

@@ -1,0 +1,1 @@
+"""Task services: named pools of workers that answer calls, which the master brokers."""

@@ -1,0 +1,48 @@
+"""Runs tasks in the caller's own process, for unit tests. Payloads are still encoded."""
+
+import asyncio
+import math
+import os
+from collections.abc import Awaitable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+
+from rollcluster.config.files import Files
+from rollcluster.config.load import load
+from rollcluster.errors import UnknownTask
+from rollcluster.settings import Service
+from rollcluster.tasks.registry import Tasks, marked
+from rollcluster.wire import tasks as wire
+
+
+def tasks_for(task: str) -> Tasks:
+    """A service that `start` declares is not known here, so then go by the imported tasks."""
+    name, _, function = task.partition(".")
+    if service := load({}, os.environ, Files())[0].services.get(name):
+        return Tasks(name, service)
+    modules = {each.__module__ for each in marked if each.__name__ == function}
+    modules = {module for module in modules if name in module.split(".")} or modules
+    if len(modules) != 1:
+        raise UnknownTask(f"cannot tell where {task} is; declare its service in rollcluster.toml")
+    return Tasks(name, Service(module=modules.pop()))
+
+
+def run(
+    tasks: Tasks, work: wire.Submit, loop: asyncio.AbstractEventLoop | None
+) -> Iterator[wire.Part | wire.Fault]:
+    def wait(result: Awaitable[Any]) -> Any:
+        finishing = asyncio.wait_for(result, None)
+        if loop:
+            return asyncio.run_coroutine_threadsafe(finishing, loop).result()
+        with ThreadPoolExecutor(1) as thread:  # ours may have a running loop
+            return thread.submit(asyncio.run, finishing).result()
+
+    while work.start < work.stop:
+        answer = tasks.run(work, math.inf, wait)
+        yield answer
+        if isinstance(answer, wire.Fault):
+            return
+        pieces = work.pieces and work.pieces[answer.stop - work.start :]
+        work = msgspec.structs.replace(work, pieces=pieces, start=answer.stop)
