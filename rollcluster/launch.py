@@ -14,6 +14,7 @@ from rollcluster.cache.replica import replica
 from rollcluster.config.files import Files
 from rollcluster.config.invocation import describe_script, environ_at_launch
 from rollcluster.config.load import Layer, check, load
+from rollcluster.descriptors import open_fds
 from rollcluster.errors import ConfigError
 from rollcluster.hooks import Function
 from rollcluster.settings import Settings
@@ -79,7 +80,7 @@ def _launch(app: Application, given: Layer) -> NoReturn:
     if settings.chdir:
         raise ConfigError("a script has begun before chdir can apply; start it in that directory")
     seeds = _local_entries()
-    inherited = [fd for fd in forkcheck.open_fds() if _is_inherited(fd, environ)]
+    inherited = [fd for fd in open_fds() if _is_inherited(fd, environ)]
     hazard = forkcheck.find_hazard(inherited)
     ours, theirs = socket.socketpair()
     process.flush_output()

@@ -71,6 +71,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     workers: Annotated[Count | None, about("Web workers; one per usable CPU if unset", "-w")] = None
     threads: Annotated[Count, about("Request threads in each WSGI worker")] = 1
     interface: Annotated[Literal["auto", "asgi", "wsgi"], about("The app's protocol")] = "auto"
+    engine: Annotated[
+        Literal["auto", "uvicorn", "gunicorn", "granian"],
+        about("HTTP server to embed; `auto` is uvicorn for ASGI and gunicorn for WSGI"),
+    ] = "auto"
     lifespan: Annotated[Literal["auto", "on", "off"], about("ASGI lifespan events")] = "auto"
     preload: Annotated[
         Literal["auto", "always", "never"],

@@ -1,5 +1,6 @@
 """The contract of every engine adapter: connections, streams and stops."""
 
+import itertools
 import signal
 import socket
 import ssl
@@ -15,6 +16,9 @@ from tests.support.site import TlsConnection, UnixConnection, is_alive, until
 from tests.support.tls import make_certificate
 from tests.support.traffic import Traffic, post, read_answer
 
+pytestmark = pytest.mark.usefixtures("engine")
+moving_engines = pytest.mark.parametrize("engine", ["auto"], indirect=True)  # granian keeps its own
+
 
 @pytest.fixture
 def raw():
@@ -29,6 +33,7 @@ def raw():
         yield connect
 
 
+@moving_engines
 def test_idle_and_busy_connections_move_and_the_old_worker_leaves(site, interface, background):
     cluster = site.run(interface, workers=1)
     with cluster.connect() as idle, cluster.connect() as busy:
@@ -44,7 +49,7 @@ def test_idle_and_busy_connections_move_and_the_old_worker_leaves(site, interfac
 
 
 @pytest.mark.parametrize("cut", [0, 1, 30, -6, -3], ids=["silent", "byte", "head", "blank", "body"])
-def test_a_request_that_a_reload_cuts_in_two_is_answered_once(site, interface, raw, cut):
+def test_a_request_that_a_reload_cuts_in_two_is_answered_once(site, interface, engine, raw, cut):
     cluster = site.run(interface, workers=1)
     sock, stream = raw(cluster)
     request = post("/count", "first")
@@ -54,6 +59,9 @@ def test_a_request_that_a_reload_cuts_in_two_is_answered_once(site, interface, r
     cluster.reload()
     sock.sendall(request[cut:])
     assert read_answer(stream)["body"] == "first"
+    if engine == "granian":  # which may have announced a close
+        sock.close(), stream.close()
+        sock, stream = raw(cluster)
     sock.sendall(post("/count", "second"))
     read_answer(stream)
     until(lambda: len(cluster.workers(state=None)) == 1)
@@ -62,6 +70,7 @@ def test_a_request_that_a_reload_cuts_in_two_is_answered_once(site, interface, r
     assert site.notes("requests") == ["first", "second", "third"]
 
 
+@moving_engines
 def test_the_body_of_an_answered_request_may_arrive_across_a_reload(site, interface, raw):
     cluster = site.run(interface, workers=1)
     sock, stream = raw(cluster)
@@ -73,6 +82,7 @@ def test_the_body_of_an_answered_request_may_arrive_across_a_reload(site, interf
     assert read_answer(stream)["body"] == "next"
 
 
+@moving_engines
 def test_endless_pipelining_is_answered_in_order_across_reloads(site, interface, raw, background):
     cluster = site.run(interface, workers=2)
     sock, stream = raw(cluster)
@@ -97,6 +107,7 @@ def test_endless_pipelining_is_answered_in_order_across_reloads(site, interface,
     assert site.notes("requests") == [str(each) for each in range(number + 5)]
 
 
+@moving_engines
 def test_the_idle_deadline_travels_with_a_connection(site, interface, raw):
     cluster = site.run(interface, "--keep-alive=4", workers=1)
     sock, stream = raw(cluster)
@@ -109,8 +120,10 @@ def test_the_idle_deadline_travels_with_a_connection(site, interface, raw):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("engine", ["auto"], indirect=True)  # one wait serves all four
 def test_by_default_a_proxy_may_reuse_a_connection_after_61_seconds(site):
-    clusters = [site.run(interface, workers=1) for interface in ("asgi", "wsgi")]
+    kinds = itertools.product(["asgi", "wsgi"], ["--engine=auto", "--engine=granian"])
+    clusters = [site.run(*kind, workers=1) for kind in kinds]
     idle = {seconds: [cluster.connect() for cluster in clusters] for seconds in (2, 5, 61)}
     pids = {seconds: [each.get()["pid"] for each in idle[seconds]] for seconds in idle}
     began = time.monotonic()
@@ -119,11 +132,12 @@ def test_by_default_a_proxy_may_reuse_a_connection_after_61_seconds(site):
         assert [each.get()["pid"] for each in connections] == pids[seconds]
 
 
+@moving_engines
 def test_connections_that_no_worker_can_take_are_still_answered(site, interface):
     cluster = site.run(interface, workers=1)
     connections = [cluster.connect() for _ in range(40)]
     assert len({connection.get()["pid"] for connection in connections}) == 1
-    site.deploy(2, "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))")
+    site.deploy(2, "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (50, 50))")
     cluster.reload()
     assert {connection.get()["version"] for connection in connections} == {1, 2}
 
@@ -147,6 +161,7 @@ def test_tls_connections_get_an_announced_close_and_the_new_certificate(site, in
     until(lambda: not cluster.workers(state="draining"), timeout=15)
 
 
+@moving_engines
 def test_connections_even_out_and_then_stay_put(site, interface):
     cluster = site.run(interface, workers=1)
     connections = [cluster.connect() for _ in range(100)]
@@ -160,6 +175,7 @@ def test_connections_even_out_and_then_stay_put(site, interface):
         assert [connection.get()["pid"] for connection in connections] == homes
 
 
+@moving_engines
 def test_a_worker_with_no_free_thread_leaves_new_connections_to_the_other(site, background):
     cluster = site.run("wsgi")
     for round in range(10):
@@ -167,6 +183,7 @@ def test_a_worker_with_no_free_thread_leaves_new_connections_to_the_other(site, 
         assert {answer.result(10) for answer in pair} == set(cluster.pids())
 
 
+@moving_engines
 def test_a_request_behind_a_slow_one_moves_to_a_free_worker(site, background):
     cluster = site.run("wsgi", workers=1)
     slow, quick = cluster.connect(), cluster.connect()
@@ -301,21 +318,18 @@ def test_a_second_interrupt_hurries(site, interface, background):
 
 
 @pytest.mark.parametrize("trusted", [True, False])
-def test_forwarded_headers_count_only_from_trusted_proxies(site, interface, trusted):
+@pytest.mark.parametrize(("bind", "peer"), [("127.0.0.1:0", "127.0.0.1"), ("unix:app.sock", "")])
+def test_forwarded_headers_count_only_from_trusted_proxies(site, interface, trusted, bind, peer):
     allowed = "127.0.0.1,unix,10.0.0.0/8" if trusted else "10.0.0.0/8"
-    cluster = site.run(interface, "-b", "unix:app.sock", f"--forwarded-allow-ips={allowed}")
+    cluster = site.run(interface, f"--forwarded-allow-ips={allowed}", bind=bind)
     headers = {
         "X-Forwarded-For": "198.51.100.1, 203.0.113.7, 10.1.2.3",
         "X-Forwarded-Proto": "https",
     }
-    for connection, peer in (
-        (cluster.connect(), "127.0.0.1"),
-        (UnixConnection(site.path / "app.sock"), ""),
-    ):
-        with connection:
-            answer = connection.get(headers=headers)
-        expected = ("203.0.113.7", "https") if trusted else (peer, "http")
-        assert (answer["client"], answer["scheme"]) == expected
+    with cluster.connect() if peer else UnixConnection(site.path / "app.sock") as connection:
+        answer = connection.get(headers=headers)
+    expected = ("203.0.113.7", "https") if trusted else (peer, "http")
+    assert (answer["client"], answer["scheme"]) == expected
 
 
 def test_root_path_means_the_same_for_both_interfaces(site, interface):
@@ -323,3 +337,60 @@ def test_root_path_means_the_same_for_both_interfaces(site, interface):
     answer = cluster.get("/cart")
     assert (answer["root"], answer["url"]) == ("/shop", "/shop/cart")
     assert cluster.request("/reload", headers={"Via": "proxy"})[0] == 403
+
+
+def test_good_and_bad_reloads_under_traffic_lose_nothing(site, interface, preload):
+    cluster = site.run(interface, preload, "--health-path=/health", workers=3)
+    token = {"Authorization": f"Bearer {site.cli('token').stdout.strip()}"}
+    with Traffic(cluster.port, busy=4, pausing=4, reconnecting=4) as traffic:
+        for version, sick in (2, None), (3, 2), (4, None):
+            site.deploy(
+                version,
+                f"def status(p): return 503 if (p, worker.id) == ('/health', {sick}) else 200",
+            )
+            assert cluster.request("/reload?wait=1", headers=token)[0] == (500 if sick else 200)
+            assert {cluster.get()["version"] for _ in range(20)} == {2 if sick else version}
+        until(lambda: len(cluster.workers(state=None)) == 3)
+    traffic.assert_lossless(site)
+
+
+def test_an_idle_connection_outlasts_the_grace_period(site, interface):
+    cluster = site.run(interface, "--graceful-timeout=0.2", workers=1)
+    with cluster.connect() as idle:
+        idle.get()
+        cluster.reload()
+        until(lambda: cluster.workers()[0]["uptime"] > 1.5)
+        assert idle.get("/", b"still here")["body"] == "still here"
+        until(lambda: len(cluster.workers(state=None)) == 1, timeout=5)
+
+
+def test_a_hang_is_found_but_a_slow_client_is_not_taken_for_one(site, interface, background):
+    def trickle():
+        yield b"x"
+        time.sleep(2.5)  # a slow client is the thing under test
+        yield b"x"
+
+    site.deploy(1, "def stuck_here(): time.sleep(1000)")
+    cluster = site.run(interface, "--timeout=1.5", workers=1)
+    (old,) = cluster.pids()
+    assert cluster.get("/", trickle())["length"] == 2
+    stream = open_stream(cluster, "/stream")
+    assert all(stream.readline() for _ in range(250))
+    assert cluster.pids() == [old]
+    stream.close()
+    background(cluster.eval, "stuck_here()")
+    until(lambda: not is_alive(old), timeout=15)
+    cluster.wait_for_log("in stuck_here")
+    assert "is hung" in cluster.log
+    assert cluster.get()["pid"] != old
+
+
+@pytest.mark.parametrize("engine", ["granian"], indirect=True)
+def test_what_an_engine_cannot_honour_is_refused(site):
+    site.deploy()
+    two_binds = site.cli("run", "probe:wsgi", "-b127.0.0.1:0", "-bunix:app.sock")
+    assert "granian serves one address" in two_binds.stderr
+    assert (
+        "cannot serve this WSGI app"
+        in site.cli("run", "probe:wsgi", "--port=0", "--engine=uvicorn").stderr
+    )

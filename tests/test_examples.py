@@ -60,6 +60,15 @@ def test_django(examples):
     assert [cluster.get() for _ in range(5)] == [first] * 5
 
 
+def test_wordcount(examples):
+    cluster = examples.launch(sys.executable, "wordcount.py", env={"ROLLCLUSTER_PORT": "0"})
+    assert cluster.get("/", b"a b a\n\nA c b") == [["a", 3], ["b", 2], ["c", 1]]
+    cluster.reload()
+    assert (
+        examples.cli("send", "wordcount.count", '"some text"').stdout == '{"some": 1, "text": 1}\n'
+    )
+
+
 def test_mirror(examples):
     cluster = examples.run("mirror:app")
     examples.cli("cache", "save", "--store=rules", "vowels", '"[aeiou]"').check_returncode()

@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import time
 
 import psutil
 import pytest
@@ -62,11 +61,8 @@ def test_all_workers_killed_at_once_return_with_their_ids(site, interface):
     assert [c.get()["id"] for c in cluster.each_worker()] == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize(
-    "hang", ["time.sleep(1000)", HOLD_THE_GIL.format(1000)], ids=["python", "c"]
-)
-def test_a_hung_worker_is_replaced_with_its_stack_logged(site, interface, hang, background):
-    site.deploy(1, f"def stuck_here(): {hang}")
+def test_a_worker_hung_in_c_is_replaced_with_its_stack_logged(site, interface, background):
+    site.deploy(1, f"def stuck_here(): {HOLD_THE_GIL.format(1000)}")
     cluster = site.run(interface, "--timeout=2", workers=1)
     (old,) = cluster.pids()
     background(cluster.eval, "stuck_here()")
@@ -75,23 +71,6 @@ def test_a_hung_worker_is_replaced_with_its_stack_logged(site, interface, hang, 
     cluster.wait_for_log("in stuck_here")
     assert "is hung" in cluster.log
     assert cluster.get()["pid"] != old
-
-
-def test_a_busy_worker_is_not_taken_for_a_hung_one(site, interface):
-    cluster = site.run(interface, "--timeout=1.5", workers=1)
-    pids = cluster.pids()
-    with cluster.connect() as connection:
-
-        def trickle():
-            for _ in range(2):
-                time.sleep(2)  # a slow client is the thing under test
-                yield b"x"
-
-        assert connection.get("/", trickle())["length"] == 2
-        connection.request("GET", "/stream")
-        response = connection.getresponse()
-        assert all(response.readline() for _ in range(300))
-        assert cluster.pids() == pids
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from rollcluster.settings import Settings
-from rollcluster.wire.messages import Caller
+from rollcluster.wire.messages import Caller, Origin
 
 LOOKUPS_PER_SECOND = 20
 _UNIX_LISTENING = 0x10000  # __SO_ACCEPTCON
@@ -42,14 +42,13 @@ class Access:
         if caller.token is not None:
             return f"the token is wrong; {_REMEDY}"
         is_trusting = not settings.token and settings.profile != "production"
-        if is_trusting and caller.direct and caller.client and caller.server:
-            client, server = _plain(caller.client), _plain(caller.server)
-            if ipaddress.ip_address(client[0]).is_loopback:
-                if not self._may_look_up():
-                    return f"too many callers without a token; wait a second, or {_REMEDY}"
-                async with self._looking:
-                    if await asyncio.to_thread(_is_users_own_command, client, server):
-                        return None
+        origin = caller.origin
+        if is_trusting and caller.direct and origin and _is_loopback(origin.host):
+            if not self._may_look_up():
+                return f"too many callers without a token; wait a second, or {_REMEDY}"
+            async with self._looking:
+                if await asyncio.to_thread(_is_users_own_command, origin):
+                    return None
         return f"this caller may not steer the cluster; {_REMEDY}"
 
     def _may_look_up(self) -> bool:
@@ -60,10 +59,15 @@ class Access:
         return True
 
 
-def _is_users_own_command(client: tuple[str, int], server: tuple[str, int]) -> bool:
+def _is_users_own_command(origin: Origin) -> bool:
     """Like `curl`, and unlike a proxy, a server tricked into a fetch, or the app itself."""
-    sockets = psutil.net_connections("tcp")
-    owners = {s.pid for s in sockets if (_plain(s.laddr), _plain(s.raddr)) == (client, server)}
+    wanted = _plain(origin.host), origin.port, origin.own_port
+    owners = {
+        each.pid
+        for each in psutil.net_connections("tcp")
+        if each.laddr and each.raddr
+        if (_plain(each.laddr.ip), each.laddr.port, each.raddr.port) == wanted
+    }
     with suppress(psutil.Error, OSError):
         if len(owners) == 1 and (pid := owners.pop()):
             caller = psutil.Process(pid)
@@ -96,5 +100,9 @@ def _rows(pid: int, table: str) -> list[list[str]]:
     return [row for line in lines if len(row := line.split()) > 6]
 
 
-def _plain(address: tuple[str, int] | tuple[()]) -> tuple[str, int]:
-    return (address[0].removeprefix("::ffff:"), address[1]) if address else ("", 0)
+def _is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(_plain(host)).is_loopback
+
+
+def _plain(host: str) -> str:
+    return host.removeprefix("::ffff:")

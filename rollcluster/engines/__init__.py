@@ -1,5 +1,7 @@
 """One adapter for each HTTP server that we embed. Their private names stay in here."""
 
+import pkgutil
+from contextlib import suppress
 from typing import TYPE_CHECKING, get_args
 
 from rollcluster.errors import ConfigError
@@ -9,21 +11,36 @@ from rollcluster.wire.messages import Interface
 if TYPE_CHECKING:
     from rollcluster.engines.base import HttpEngine
 
+# The first for each interface is its default.
+_ADAPTERS = {
+    "asgi": {"uvicorn": "uvicorn:UvicornEngine", "granian": "granian_asgi:GranianAsgiEngine"},
+    "wsgi": {"gunicorn": "gunicorn:GunicornEngine", "granian": "granian_wsgi:GranianWsgiEngine"},
+}
+
 
 def engine_for(interface: Interface, settings: Settings) -> "type[HttpEngine]":
-    if interface == "wsgi":
-        from rollcluster.engines.gunicorn import GunicornEngine
-
-        return GunicornEngine
-    if settings.threads > 1:
+    adapters = _ADAPTERS[interface]
+    name = next(iter(adapters)) if settings.engine == "auto" else settings.engine
+    if name not in adapters:
+        raise ConfigError(f"{name} cannot serve this {interface.upper()} app; use engine auto")
+    if interface == "asgi" and settings.threads > 1:
         raise ConfigError("threads applies to WSGI apps, and this one is ASGI; remove the setting")
-    from rollcluster.engines.uvicorn import UvicornEngine
+    try:
+        engine: type[HttpEngine] = pkgutil.resolve_name(f"{__name__}.{adapters[name]}")
+    except ModuleNotFoundError as error:
+        if error.name != "granian":
+            raise
+        raise ConfigError(
+            "granian is not installed; install rollcluster's `granian` extra"
+        ) from None
+    return engine
 
-    return UvicornEngine
 
-
-def preload(interface: Interface | None, settings: Settings) -> None:
+def preload(known: Interface | None, likely: Interface | None, settings: Settings) -> None:
     """Import engines in the template. What a factory makes is not known until a worker calls it."""
-    for each in [interface] if interface else get_args(Interface):
-        if each == "wsgi" or settings.threads == 1:
-            engine_for(each, settings)
+    if known:
+        engine_for(known, settings)
+        return
+    for interface in [likely] if likely else get_args(Interface):
+        with suppress(ConfigError):
+            engine_for(interface, settings)

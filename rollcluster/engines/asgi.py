@@ -1,18 +1,15 @@
-"""What stands between any engine and an ASGI app: control routes, proxies, counts and lifespan."""
+"""What stands between any engine and an ASGI app: control routes, proxies and counts."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from rollcluster.engines.base import HttpEngine
-from rollcluster.errors import AppError
-from rollcluster.worker import process, steering
+from rollcluster.wire.messages import Origin
+from rollcluster.worker import steering
 from rollcluster.worker.logs import log_access
-
-log = logging.getLogger("rollcluster")
 
 Event = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Event]]
@@ -28,6 +25,7 @@ def front(engine: HttpEngine) -> App:
     control_threads = ThreadPoolExecutor(steering.MAX_WAITING + 1, "rollcluster-control")
 
     async def steer(scope: Event, send: Send) -> None:
+        client = scope["client"]
         status, headers, body = await asyncio.get_running_loop().run_in_executor(
             control_threads,
             steering.answer,
@@ -35,8 +33,9 @@ def front(engine: HttpEngine) -> App:
             scope["method"],
             scope["query_string"].decode("latin-1"),
             {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]},
-            scope["client"],
-            scope["server"] if scope["client"] else None,
+            Origin(client[0], int(client[1]), int(scope["server"][1]))
+            if client and client[0]
+            else None,
         )
         encoded = [(name.encode(), value.encode()) for name, value in headers]
         await send({"type": "http.response.start", "status": status.value, "headers": encoded})
@@ -93,58 +92,3 @@ def _log(scope: Event, status: int, seconds: float) -> None:
     target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
     client = scope["client"][0] if scope["client"] else ""
     log_access(client, scope["method"], target.decode("latin-1"), status, seconds)
-
-
-class Lifespan:
-    """Runs the lifespan protocol, and tells a startup that failed from an app that has none."""
-
-    def __init__(self, app: Any, mode: str) -> None:
-        self.state: dict[str, Any] = {}
-        self._app = app
-        self._mode = mode
-        self._events: asyncio.Queue[Event] = asyncio.Queue()
-        self._replies: asyncio.Queue[Event | BaseException | None] = asyncio.Queue()
-        self._task: asyncio.Task[None] | None = None
-
-    async def startup(self) -> None:
-        if self._mode == "off":
-            return
-        self._task = asyncio.create_task(self._run())
-        reply = await self._ask("startup")
-        if isinstance(reply, BaseException):
-            # Starlette has no middleware stack if building it is what failed.
-            took_part = self._events.empty() or getattr(self._app, "middleware_stack", 1) is None
-            if took_part or self._mode == "on":
-                reason = f"lifespan startup raised {process.summary(reply)}"
-                remedy = "(if the app has no lifespan, set lifespan to off)"
-                raise AppError(f"{reason} {remedy}", process.users_traceback(reply))
-        elif reply and reply["type"] == "lifespan.startup.failed":
-            details = reply.get("message", "").strip()
-            last_line = details.rpartition("\n")[2] or "no reason given"
-            raise AppError(f"lifespan startup failed: {last_line}", details)
-        elif reply and reply["type"] == "lifespan.startup.complete":
-            return
-        self._task.cancel()
-        self._task = None
-
-    async def shutdown(self) -> None:
-        if self._task:
-            reply = await self._ask("shutdown")
-            if isinstance(reply, BaseException):
-                log.error("lifespan shutdown failed", exc_info=reply)
-            elif reply and reply["type"] == "lifespan.shutdown.failed":
-                log.error("lifespan shutdown failed\n%s", reply.get("message", ""))
-
-    async def _ask(self, step: str) -> Event | BaseException | None:
-        self._events.put_nowait({"type": f"lifespan.{step}"})
-        return await self._replies.get()
-
-    async def _run(self) -> None:
-        versions = {"version": "3.0", "spec_version": "2.0"}
-        scope = {"type": "lifespan", "asgi": versions, "state": self.state}
-        try:
-            await self._app(scope, self._events.get, self._replies.put)
-        except BaseException as error:
-            self._replies.put_nowait(error)
-        else:
-            self._replies.put_nowait(None)

@@ -4,12 +4,14 @@ import asyncio
 import os
 import socket
 import ssl
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from rollcluster import hooks
+from rollcluster.descriptors import open_socket
 from rollcluster.engines.forwarding import Proxies
 from rollcluster.errors import ConfigError
 from rollcluster.settings import Settings
@@ -94,12 +96,30 @@ class HttpEngine(Engine):
         self.errors = 0
 
     @abstractmethod
+    def connect_privately(self) -> socket.socket:
+        """A plain TCP connection that only this worker serves, even before it accepts."""
+
+
+class MovingEngine(HttpEngine):
+    """An engine whose connections can move to another worker."""
+
+    @abstractmethod
     def shed(self, count: int) -> None:
         """Release that many connections, now or as they become idle."""
 
     @abstractmethod
     def adopt(self, connection: Connection, *, pinned: bool = False) -> None:
         """Serve a plain connection. A pinned one is not released again, but closed when it must."""
+
+    def connect_privately(self) -> socket.socket:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            ours = socket.create_connection(listener.getsockname(), timeout=None)
+            while (accepted := listener.accept())[1] != ours.getsockname():
+                accepted[0].close()
+        accepted[0].setblocking(False)
+        idle_deadline = time.monotonic() + self.settings.keep_alive
+        self.adopt(Connection(accepted[0].detach(), idle_deadline), pinned=True)
+        return ours
 
     def sweep_listeners(self) -> list[socket.socket]:
         """Close the listeners, and return the connections that were waiting there."""
@@ -109,19 +129,6 @@ class HttpEngine(Engine):
                 for _ in range(self.settings.backlog + 1):
                     waiting.append(listener.accept()[0])
         return waiting
-
-
-def open_socket(fd: int) -> socket.socket:
-    """Wrap a descriptor without ever making it blocking, since other processes share that flag."""
-    return socket.socket(_family(fd), socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=fd)
-
-
-def _family(fd: int) -> int:
-    probe = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=fd)
-    try:
-        return probe.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN)
-    finally:
-        probe.detach()
 
 
 def _tls_context(settings: Settings) -> ssl.SSLContext | None:

@@ -13,7 +13,7 @@ class Proxies:
         self._trusts = functools.lru_cache(1024)(self._is_allowed)
 
     def trusts(self, peer: str | None) -> bool:
-        """`peer` is None on a unix socket."""
+        """On a unix socket, `peer` is nothing or a path."""
         return self._any or (self._trusts(peer) if peer else self._unix)
 
     def client(self, forwarded_for: str) -> str | None:
@@ -30,6 +30,8 @@ class Proxies:
         return forwarded_proto.rpartition(",")[2].strip().lower() in ("https", "wss")
 
     def _is_allowed(self, host: str) -> bool:
+        if not _is_address(host.partition("%")[0]):
+            return self._unix
         address = ipaddress.ip_address(host)
         address = getattr(address, "ipv4_mapped", None) or address
         return any(address in network for network in self._networks)

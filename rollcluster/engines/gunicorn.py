@@ -15,7 +15,8 @@ import threading
 import time
 from typing import Any
 
-from rollcluster.engines.base import STOP_LINGER, Connection, HttpEngine, open_socket
+from rollcluster.descriptors import open_socket
+from rollcluster.engines.base import STOP_LINGER, Connection, MovingEngine
 from rollcluster.engines.gunicorn_http import Client, Handler
 from rollcluster.wire.messages import Vitals
 from rollcluster.worker import steering
@@ -27,7 +28,7 @@ CLOSE_LINGER = 2.0
 _ONCE = select.EPOLLIN | select.EPOLLONESHOT
 
 
-class GunicornEngine(HttpEngine):
+class GunicornEngine(MovingEngine):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._handler = Handler(self)

@@ -11,9 +11,10 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import gunicorn_h1c  # noqa: F401  (or each worker would import it at its first request)
 from gunicorn.config import Config
 from gunicorn.http import RequestParser
-from gunicorn.http.errors import NoMoreData
+from gunicorn.http.errors import InvalidRequestLine, NoMoreData
 from gunicorn.workers.gthread import ThreadWorker
 
 from rollcluster.engines import wsgi
@@ -103,7 +104,7 @@ class Client:
         except OSError:
             return False
         if not self.closing:
-            self.head += data
+            self.head += data if self.head else data.lstrip(b"\r\n")
         return bool(data)
 
     def _read_tls(self) -> bytes:
@@ -134,7 +135,9 @@ class Handler(ThreadWorker):  # type: ignore[misc]
         unreader.unread(client.head)
         client.sock.progress = client.began = time.monotonic()
         try:
+            unreader.chunk = _refuse_to_wait
             request = next(client.parser)
+            del unreader.chunk
             if last:
                 request.force_close()
             if self.handle_request(request, client) and _discard_body(request):
@@ -165,6 +168,11 @@ class _Log(logging.LoggerAdapter[logging.Logger]):
         if self._engine.logs_access:
             client = environ.get("REMOTE_ADDR", "")
             log_access(client, request.method, request.uri, status, took.total_seconds())
+
+
+def _refuse_to_wait(*_: object) -> bytes:
+    """The head is whole, so a parser that wants more of it has met nonsense."""
+    raise InvalidRequestLine("malformed request")
 
 
 def _discard_body(request: Any) -> bool:

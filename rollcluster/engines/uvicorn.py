@@ -6,28 +6,24 @@ import os
 import select
 import socket
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
 from email.utils import formatdate
-from typing import Any, TypeVar
+from typing import Any
 
-import uvloop
 from uvicorn.config import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from uvicorn.server import ServerState
 
-from rollcluster import hooks
-from rollcluster.engines.asgi import Lifespan, front
-from rollcluster.engines.base import STOP_LINGER, Connection, HttpEngine, open_socket
+from rollcluster.descriptors import open_socket
+from rollcluster.engines.asgi import front
+from rollcluster.engines.base import STOP_LINGER, Connection, MovingEngine
+from rollcluster.engines.looping import LoopEngine
 from rollcluster.wire.channel import wait_for
 from rollcluster.wire.messages import Vitals
 
-T = TypeVar("T")
-
 HANDSHAKE_TIMEOUT = 10
-LAST_WORD = 1.0  # for a WebSocket handler that polls `worker.draining`
-_CANCEL_WAIT = 1.0
 
 
 class Protocol(HttpToolsProtocol):
@@ -88,13 +84,9 @@ class Protocol(HttpToolsProtocol):
         return Connection(fd, self.idle_deadline)
 
 
-class UvicornEngine(HttpEngine):
-    loop: asyncio.AbstractEventLoop
-
+class UvicornEngine(MovingEngine, LoopEngine):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.loop = uvloop.new_event_loop()
-        asyncio.set_event_loop(self.loop)
         self.config = Config(
             front(self),
             interface="asgi3",
@@ -110,57 +102,40 @@ class UvicornEngine(HttpEngine):
         )
         self.config.load()
         self.state = ServerState()
-        self.lifespan = Lifespan(self.app, self.settings.lifespan)
+        self.tasks = self.state.tasks
         self.arriving: dict[Protocol, float] = {}  # accepted, but not yet in `state`
         self.held: set[Protocol] = set()
         self.quota: float = 0  # connections still to release
         self.leaving = False
         self._closing = False
-        self._streams_ended = False
         self._servers: list[asyncio.Server] = []
         self._adoptions: set[asyncio.Task[None]] = set()
-        self._stopped = asyncio.Event()
-        self._swept = 0
-
-    def start(self) -> None:
         self._sweep()
-        self.loop.run_until_complete(self.lifespan.startup())
-        self.loop.run_until_complete(hooks.starting.arun())
-
-    def serve(self) -> None:
-        self.loop.run_until_complete(self._stopped.wait())
-
-    def finish(self) -> None:
-        self.loop.run_until_complete(self._finish())
 
     def accept(self) -> None:
-        self._await(self._accept())
+        self.await_on_loop(self._accept())
 
     def withdraw(self) -> None:
-        self._call(self._withdraw)
+        self.call_on_loop(self._withdraw)
 
     def wind_down(self) -> None:
-        self._call(self._wind_down)
-
-    def announce_drain(self) -> None:
-        self._await(self._announce_drain())
+        self.call_on_loop(self._wind_down)
 
     def shed(self, count: int) -> None:
-        self._call(lambda: self._shed(count))
+        self.call_on_loop(lambda: self._shed(count))
 
     def adopt(self, connection: Connection, *, pinned: bool = False) -> None:
         protocol = lambda: Protocol(self, connection.idle_deadline, pinned)  # noqa: E731
         self.loop.call_soon_threadsafe(self._take_up, open_socket(connection.fd), protocol, None)
 
-    def stop(self) -> bool:
-        self.loop.call_soon_threadsafe(self._stopped.set)
-        return True
-
-    def running(self) -> set[object]:
-        return self._call(lambda: set[object](self.state.tasks))
-
     def tick(self) -> Vitals:
-        return self._call(self._tick)
+        return self.call_on_loop(self._tick)
+
+    def cut_connections(self) -> None:
+        for websocket in self.websockets():
+            websocket.shutdown()
+        for protocol in self._protocols():
+            protocol.transport.close()
 
     def see_off(self, protocol: Protocol) -> None:
         """Release a connection if it can move, or else close it in good order."""
@@ -180,19 +155,10 @@ class UvicornEngine(HttpEngine):
             if self._closing and protocol.idle and self._has_gone_quiet(protocol):
                 protocol.transport.close()
 
-    def _await(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()
-
-    def _call(self, function: Callable[[], T]) -> T:
-        async def call() -> T:
-            return function()
-
-        return self._await(call())
-
     def _protocols(self) -> list[Protocol]:
         return [each for each in self.state.connections if isinstance(each, Protocol)]
 
-    def _websockets(self) -> list[Any]:
+    def websockets(self) -> list[Any]:
         return [each for each in self.state.connections if not isinstance(each, Protocol)]
 
     async def _accept(self) -> None:
@@ -247,19 +213,11 @@ class UvicornEngine(HttpEngine):
         fd = protocol.transport.get_extra_info("socket").fileno()
         return time.monotonic() > last_used + STOP_LINGER and not wait_for(fd, select.POLLIN, 0)
 
-    async def _announce_drain(self) -> None:
-        began = time.monotonic()
-        await hooks.draining.arun()
-        if self._websockets():
-            last_word = min(LAST_WORD, self.settings.graceful_timeout / 2)
-            await asyncio.sleep(began + last_word - time.monotonic())
-        self._streams_ended = True
-
     def _tick(self) -> Vitals:
         if self.leaving:
             self._shed(math.inf)
-        if self._streams_ended:
-            for websocket in self._websockets():
+        if self.streams_ended:
+            for websocket in self.websockets():
                 if websocket.handshake_complete and not websocket.transport.is_closing():
                     websocket.shutdown()  # with code 1012
         if self._swept != int(time.time()):
@@ -269,7 +227,8 @@ class UvicornEngine(HttpEngine):
         return Vitals(self.requests, self.errors, connections, movable)
 
     def _sweep(self) -> None:
-        self._swept, now = int(time.time()), time.monotonic()
+        self._swept: int = int(time.time())
+        now = time.monotonic()
         date = formatdate(self._swept, usegmt=True).encode()
         self.state.default_headers = [(b"date", date), *self.config.encoded_headers]
         # A failed TLS handshake is never reported to the protocol.
@@ -280,15 +239,3 @@ class UvicornEngine(HttpEngine):
                 continue
             if protocol.idle or protocol.idle_deadline + self.settings.keep_alive < now:
                 protocol.transport.close()  # the second case is a request that never ends
-
-    async def _finish(self) -> None:
-        for websocket in self._websockets():
-            websocket.shutdown()
-        for protocol in self._protocols():
-            protocol.transport.close()
-        if self.state.tasks:
-            for task in self.state.tasks:
-                task.cancel("the grace period has ended")
-            await asyncio.wait(self.state.tasks, timeout=_CANCEL_WAIT)
-        await hooks.stopping.arun()
-        await self.lifespan.shutdown()

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from rollcluster.engines.base import HttpEngine
+from rollcluster.wire.messages import Origin
 from rollcluster.worker import steering
 from rollcluster.worker.logs import ErrorStream
 
@@ -33,7 +34,7 @@ def front(engine: HttpEngine) -> WSGIApplication:
 
 
 def _apply_forwarding(environ: WSGIEnvironment, engine: HttpEngine) -> None:
-    if not engine.proxies.trusts(environ["REMOTE_ADDR"] if "REMOTE_PORT" in environ else None):
+    if not engine.proxies.trusts(environ["REMOTE_ADDR"]):
         return
     if client := engine.proxies.client(environ.get("HTTP_X_FORWARDED_FOR", "")):
         environ.update(REMOTE_ADDR=client, REMOTE_PORT="0")
@@ -50,12 +51,11 @@ def _steer(
         for name, value in environ.items()
         if name.startswith("HTTP_")
     }
-    client = server = None
-    if "REMOTE_PORT" in environ:
-        client = environ["REMOTE_ADDR"], int(environ["REMOTE_PORT"])
-        server = environ["SERVER_NAME"], int(environ["SERVER_PORT"])
+    origin = None
+    if port := environ.get("REMOTE_PORT"):
+        origin = Origin(environ["REMOTE_ADDR"], int(port), int(environ["SERVER_PORT"]))
     status, response_headers, body = steering.answer(
-        action, environ["REQUEST_METHOD"], environ["QUERY_STRING"], headers, client, server
+        action, environ["REQUEST_METHOD"], environ["QUERY_STRING"], headers, origin
     )
     start_response(f"{status.value} {status.phrase}", response_headers)
     return [body]

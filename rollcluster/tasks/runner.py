@@ -32,9 +32,7 @@ class TaskEngine(Engine):
         self._channel = Channel(dial(), wire.to_runner)
         given = next(iter(service.performance[worker.id :]), None)
         self._channel.send(
-            wire.Serve(
-                name, worker.id, self._tasks.specs, given, service.enforce_performance
-            )
+            wire.Serve(name, worker.id, self._tasks.specs, given, service.enforce_performance)
         )
 
     def start(self) -> None:

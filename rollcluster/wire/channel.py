@@ -31,7 +31,7 @@ Delivery = tuple[Any, Sequence[int]]
 encode = msgspec.msgpack.Encoder().encode
 
 
-class Message(msgspec.Struct, tag=True, array_like=True, gc=False):
+class Message(msgspec.Struct, tag=True, tag_field="_", array_like=True, gc=False):
     """The base of everything that is sent."""
 
 

@@ -151,12 +151,19 @@ class Taken(Message):
 # Any process and the master, on a connection of its own
 
 
+class Origin(msgspec.Struct, frozen=True):
+    """A TCP connection to us."""
+
+    host: str
+    port: int
+    own_port: int
+
+
 class Caller(msgspec.Struct, frozen=True):
     """Who asked for a reload over HTTP."""
 
     token: str | None
-    client: tuple[str, int] | None
-    server: tuple[str, int] | None
+    origin: Origin | None
     direct: bool  # a loopback Host, and no header of a proxy or a cross-site request
 
 

@@ -5,12 +5,15 @@ that a receiver has no room for. One batch is in flight at a time.
 """
 
 import os
+import resource
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from rollcluster.engines.base import Connection, HttpEngine
+from rollcluster.engines.base import Connection, MovingEngine
 from rollcluster.wire.channel import MAX_FDS, Channel, close_all
 from rollcluster.wire.messages import Offer, Taken
+
+_RESERVED_FDS = 16
 
 
 class Courier:
@@ -35,7 +38,7 @@ class Courier:
             fds, deadlines = zip(*self._offered, strict=True)
             self._channel.send(Offer(list(deadlines)), fds)
 
-    def settle(self, answer: Taken, engine: HttpEngine) -> None:
+    def settle(self, answer: Taken, engine: MovingEngine) -> None:
         for connection, taken in zip(self._offered, answer.taken, strict=True):
             if taken:
                 os.close(connection.fd)
@@ -43,13 +46,17 @@ class Courier:
                 engine.adopt(connection, pinned=True)
         self._offered = []
 
-    def adopt(self, offer: Offer, fds: Sequence[int], engine: HttpEngine) -> None:
+    def adopt(self, offer: Offer, fds: Sequence[int], engine: MovingEngine) -> None:
+        # The kernel gives out the lowest free numbers. Leave the last few to the app.
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _RESERVED_FDS
+        count = sum(fd < limit for fd in fds)
+        close_all(fds[count:])
         # Confirm before reading: if we die unconfirmed, the sender must find them untouched.
-        self._channel.send(Taken([index < len(fds) for index in range(len(offer.deadlines))]))
-        for fd, deadline in zip(fds, offer.deadlines, strict=False):
+        self._channel.send(Taken([index < count for index in range(len(offer.deadlines))]))
+        for fd, deadline in zip(fds[:count], offer.deadlines, strict=False):
             engine.adopt(Connection(fd, deadline))
 
-    def give_up(self, engine: HttpEngine) -> None:
+    def give_up(self, engine: MovingEngine) -> None:
         """The master is gone. What we offered may have a new owner; the rest is ours again."""
         close_all(connection.fd for connection in self._offered)
         self._offered = []

@@ -12,6 +12,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from rollcluster.descriptors import borrowed_socket, open_fds
+
 
 def find_hazard(own_fds: Collection[int] = ()) -> str | None:
     """Name the first hazard, or return None if forking is safe."""
@@ -20,11 +22,6 @@ def find_hazard(own_fds: Collection[int] = ()) -> str | None:
     if _descriptor(own_fds):
         gc.collect()  # it may belong to garbage
     return _descriptor(own_fds)
-
-
-def open_fds() -> list[int]:
-    listed = [int(name) for name in os.listdir("/proc/self/fd")]
-    return [fd for fd in listed if fd > 2 and os.path.lexists(f"/proc/self/fd/{fd}")]
 
 
 def fork() -> int:
@@ -76,16 +73,14 @@ def _descriptor(own_fds: Collection[int]) -> str | None:
 
 
 def _peer(fd: int) -> str | None:
-    sock = socket.socket(socket.AF_UNIX, socket.SOCK_NONBLOCK | socket.SOCK_STREAM, fileno=fd)
     try:
-        # Datagrams, as for statsd or syslog, do not interleave.
-        if sock.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_DGRAM:
-            return None
-        peer = sock.getpeername()
+        with borrowed_socket(fd) as sock:
+            # Datagrams, as for statsd or syslog, do not interleave.
+            if sock.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_DGRAM:
+                return None
+            peer = sock.getpeername()
     except OSError:
         return None
-    finally:
-        sock.detach()
     return f"to {peer[0]}:{peer[1]}" if isinstance(peer, tuple) else f"to {peer or 'a socket pair'}"
 
 

@@ -19,7 +19,7 @@ import msgspec
 from rollcluster import hooks, registry, worker
 from rollcluster.cache.replica import replica
 from rollcluster.engines import engine_for
-from rollcluster.engines.base import Engine, HttpEngine
+from rollcluster.engines.base import Engine, HttpEngine, MovingEngine
 from rollcluster.settings import Settings
 from rollcluster.tasks.runner import TaskEngine
 from rollcluster.wire import messages as wire
@@ -144,7 +144,7 @@ class Life:
                 self._orphaned = True
                 log.warning("the master is gone, so worker %d stops", os.getpid())
                 self._obey(wire.Stop(self._settings.graceful_timeout), ())
-            if self._orphaned and isinstance(self.engine, HttpEngine):
+            if self._orphaned and isinstance(self.engine, MovingEngine):
                 self._courier.give_up(self.engine)
             if self._terminated:
                 self._ask_for_successor("it was sent a signal to end")
@@ -177,11 +177,14 @@ class Life:
                 self._stopping = True
                 engine.wind_down()
                 self._begin_drain(grace)
-            case wire.Shed(count) if isinstance(engine, HttpEngine):
+            case wire.Shed(count) if isinstance(engine, MovingEngine):
                 engine.shed(count)
-            case wire.Offer() if isinstance(engine, HttpEngine):
+            case wire.Offer() if isinstance(engine, MovingEngine):
                 self._courier.adopt(order, fds, engine)
-            case wire.Taken() if isinstance(engine, HttpEngine):
+            case wire.Offer(deadlines):  # from a release with another engine
+                close_all(fds)
+                self._tell(wire.Taken([False] * len(deadlines)))
+            case wire.Taken() if isinstance(engine, MovingEngine):
                 self._courier.settle(order, engine)
 
     def _begin_drain(self, grace: float) -> None:
@@ -206,14 +209,15 @@ class Life:
         return vitals
 
     def _may_linger(self, now: float) -> bool:
-        """Past the grace period, stay only for a caller of /reload, or for idle TLS connections."""
+        """After the grace period, stay only for /reload's caller or clients that cannot move."""
         if self._stopping:
             return False
         if steering.waiting:
             self._deadline = now + TICK  # time to send its answer
             return True
         return (
-            bool(self._settings.certfile)
+            isinstance(self.engine, HttpEngine)
+            and not (isinstance(self.engine, MovingEngine) and not self.engine.tls)
             and now < self._deadline + self._settings.keep_alive
             and not self._running_at_drain & self.engine.running()
         )

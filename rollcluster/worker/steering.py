@@ -14,10 +14,9 @@ from rollcluster.errors import NotRunning
 from rollcluster.settings import Settings
 from rollcluster.wire.channel import Channel
 from rollcluster.wire.dial import dial
-from rollcluster.wire.messages import Caller, Steer, Steered, to_steerer
+from rollcluster.wire.messages import Caller, Origin, Steer, Steered, to_steerer
 
 Action = Literal["reload", "reset"]
-Address = tuple[str, int] | None
 
 MAX_WAITING = 32
 _ANSWER_TIMEOUT = 10
@@ -47,13 +46,12 @@ def answer(
     method: str,
     query: str,
     headers: Mapping[str, str],
-    client: Address,
-    server: Address,
+    origin: Origin | None,
 ) -> tuple[HTTPStatus, list[tuple[str, str]], bytes]:
-    """Answer a control route. `client` is the real peer; header names are in lower case."""
+    """Answer a control route. `origin` is the real peer; header names are in lower case."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     bearer = token.strip() if scheme.lower() == "bearer" else None
-    caller = Caller(bearer, client, server, _is_direct(headers))
+    caller = Caller(bearer, origin, _is_direct(headers))
     wait = parse_qs(query).get("wait", ["0"])[0].lower() not in ("0", "false", "no")
     if method not in ("GET", "POST"):
         steered = Steered(405, {"error": "use GET or POST"})

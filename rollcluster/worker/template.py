@@ -89,7 +89,7 @@ class Template:
             logs.route(settings)
             if app.serves_http:
                 known = interface_of(app.app, settings) if app.app is not None else None
-                engines.preload(known or self.order.likely_interface, settings)
+                engines.preload(known, self.order.likely_interface, settings)
             replica.disconnect()
             client.disconnect()
         except BaseException as error:

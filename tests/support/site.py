@@ -212,12 +212,12 @@ class Program:
 class Cluster(Program):
     control = None
 
-    def wait_until_serving(self):
+    def wait_until_serving(self, state="serving"):
         def is_serving():
             assert self.process.poll() is None, self.log[-1500:]
             with suppress(NotRunning, ValueError, OSError):
                 self.control = self.control or self._find_control()
-                return self.control and self.status()["state"] == "serving"
+                return self.control and self.status()["state"] == state
 
         until(is_serving, 90)
         urls = [url for url in self.status()["listening"] if url.startswith("http")]

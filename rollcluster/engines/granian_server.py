@@ -1,0 +1,134 @@
+"""granian's Rust server on a socket of ours, which it was not made to stop accepting from."""
+
+import os
+import select
+import socket
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from granian._granian import App, SocketHolder, WorkerSignal
+from granian.http import HTTP1Settings, HTTP2Settings
+
+from rollcluster import registry
+from rollcluster.descriptors import borrowed_socket, open_fds
+from rollcluster.engines.base import STOP_LINGER, HttpEngine
+from rollcluster.errors import ConfigError
+from rollcluster.wire.channel import wait_for
+from rollcluster.wire.messages import Vitals
+
+_NEVER_TURN_AWAY = 2**20, 10_000, 503  # granian's limit, wait and status for queued requests
+_THREAD_IDLE_SECONDS = 600
+_PAUSE_PER_CONNECTION = 0.002
+_IS_LISTENING = socket.SOL_SOCKET, socket.SO_ACCEPTCONN
+
+
+class GranianEngine(HttpEngine):
+    """The part that WSGI and ASGI share. granian keeps its connections, so none can move."""
+
+    leaving = False  # answers now say `Connection: close`
+    worker_class: Any
+    on_request: Callable[[Any, Any], None]
+    on_websocket: Callable[[Any, Any], None]
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        if len(self.listeners) > 1:
+            raise ConfigError(
+                "granian serves one address; give one bind, or use the default engine"
+            )
+        self._address = self.listeners[0].getsockname()
+        self._fd: int | None = None  # granian's own copy of the listener
+        self._signal: WorkerSignal | None = None
+        self._closing_since: float | None = None
+        self._counted = 0.0, 0
+
+    def accept(self) -> None:
+        self.leaving = False
+        if self._fd is None:
+            self._end_server()  # the health check's, if there was one
+            self._fd = os.dup(self.listeners[0].fileno())
+            self._serve(self._fd, self.listeners[0].family, secure=bool(self.tls))
+        else:
+            os.dup2(self.listeners[0].fileno(), self._fd, inheritable=False)
+
+    def withdraw(self) -> None:
+        self.leaving = True
+        if self._fd is not None and self._closing_since is None:
+            # granian goes on calling accept() on that descriptor, where now nobody can come.
+            with _unreachable_listener() as decoy:
+                os.dup2(decoy.fileno(), self._fd, inheritable=False)
+
+    def wind_down(self) -> None:
+        deadline = time.monotonic() + STOP_LINGER  # for granian to take what is queued
+        while self.listeners and not self.leaving and time.monotonic() < deadline:
+            if not wait_for(self.listeners[0].fileno(), select.POLLIN, 0):
+                break
+            time.sleep(0.001)
+        self.withdraw()
+        while self.listeners:
+            self.listeners.pop().close()
+        self._closing_since = self._closing_since or time.monotonic()
+
+    def connect_privately(self) -> socket.socket:
+        listener = socket.create_server(("127.0.0.1", 0))
+        listener.setblocking(False)
+        client = socket.create_connection(listener.getsockname(), timeout=None)
+        self._serve(listener.detach(), socket.AF_INET, secure=False)
+        return client
+
+    def tick(self) -> Vitals:
+        now = time.monotonic()
+        if self._closing_since and now > self._closing_since + STOP_LINGER:
+            self._end_server()  # closes idle connections, and lets running requests finish
+        # Counting visits every descriptor, so do it rarely where there are many.
+        if now >= self._counted[0] + self._counted[1] * _PAUSE_PER_CONNECTION:
+            self._counted = now, sum(map(self._is_connection, open_fds()))
+        return Vitals(self.requests, self.errors, self._counted[1])
+
+    def _end_server(self) -> None:
+        if self._signal:
+            self._signal.set()  # a second call would block for ever, holding the GIL
+            self._signal = None
+
+    def _is_connection(self, fd: int) -> bool:
+        with suppress(OSError), borrowed_socket(fd) as sock:
+            own, is_listener = sock.getsockname(), sock.getsockopt(*_IS_LISTENING)
+            if isinstance(own, tuple) and isinstance(self._address, tuple):
+                return own[1] == self._address[1] and not is_listener
+            return bool(own == self._address and not is_listener)
+        return False
+
+    def _serve(self, fd: int, family: int, secure: bool) -> None:
+        settings, is_unix = self.settings, family == socket.AF_UNIX
+        tls = (settings.certfile, settings.keyfile or settings.certfile) if secure else (None, None)
+        server = self.worker_class(
+            1,
+            (None, SocketHolder(fd, is_unix, settings.backlog)),  # type: ignore[call-arg]
+            None,
+            1,  # network threads
+            512,  # threads for its own blocking calls, started on demand
+            settings.threads,
+            _THREAD_IDLE_SECONDS,
+            _NEVER_TURN_AWAY,
+            "1",
+            HTTP1Settings(header_read_timeout=int(settings.keep_alive * 1000)),
+            HTTP2Settings(),
+            *[True] * (self.loop is not None),  # WebSockets
+            None,
+            *(secure, *tls, None, "tls1.2", None, None, [], False),
+            (None, None),
+        )
+        self._signal = WorkerSignal()
+        serve = server.serve_mtr_uds if is_unix else server.serve_mtr
+        serve(App(self.on_request, self.on_websocket), self.loop, self._signal)
+
+
+def _unreachable_listener() -> socket.socket:
+    decoy = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    with tempfile.TemporaryDirectory(dir=registry.make_home()) as directory:
+        decoy.bind(os.path.join(directory, "decoy"))
+    decoy.listen()
+    return decoy

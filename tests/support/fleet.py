@@ -1,0 +1,69 @@
+"""Real hubs, and several masters on this machine that stand in for hosts."""
+
+import socket
+from contextlib import suppress
+
+from tests.support.site import COMMAND, until
+
+SECRET = "a secret that only tests know"
+
+
+def hub_ports(count):
+    """Free ports whose route ports are free too, below the range that the kernel hands out."""
+    found = []
+    while len(found) < count:
+        with socket.create_server(("127.0.0.1", 0)) as seed:
+            port = (
+                10_000 + seed.getsockname()[1] % 2000 + 4000 * (seed.getsockname()[1] // 2000 % 5)
+            )
+        with (
+            suppress(OSError),
+            socket.create_server(("", port)),
+            socket.create_server(("", port + 2000)),
+        ):
+            found += [port] * (port not in found)
+    return found
+
+
+class Fleet:
+    def __init__(self, site, hubs=1, address="127.0.0.1", start=True, hub_flags=()):
+        self.site = site
+        self.addresses = [f"{address}:{port}" for port in hub_ports(hubs)]
+        self.hubs = {}
+        self._hub_flags = hub_flags
+        site.env["ROLLCLUSTER_SECRET"] = SECRET
+        for number in range(hubs * start):
+            self.start_hub(number)
+        if hubs > 1 and start:
+            until(lambda: any("metadata leader" in hub.log for hub in self.hubs.values()), 60)
+
+    def start_hub(self, number):
+        peers = [f"--peer={peer}" for peer in self.addresses if peer != self.addresses[number]]
+        flags = f"--bind={self.addresses[number]}", f"--data=hub{number}", *peers, *self._hub_flags
+        self.hubs[number] = self.site.spawn(COMMAND, "hub", *flags)
+        self.hubs[number].wait_for_log("Server is ready")
+
+    def kill_hub(self, number):
+        self.hubs[number].process.kill()
+        self.hubs[number].wait()
+
+    def host(
+        self, node, *flags, app="shop", hub=0, code="", toml="", url=None, env=None, **options
+    ):
+        """A master in a directory of its own, which commands there address."""
+        self.site.deploy(1, code, into=node)
+        self.site.write(f"{node}/rollcluster.toml", toml)
+        flags = f"--name={app}", f"--cluster={url or 'nats://' + self.addresses[hub]}", *flags
+        env = {"ROLLCLUSTER_NODE": node, **(env or {})}
+        return self.site.run("asgi", *flags, cwd=node, env=env, **{"workers": 1, **options})
+
+
+def names(host):
+    return [node["name"] for node in host.status()["nodes"]]
+
+
+def wait_until_met(*hosts):
+    def addressed(host):
+        return sum(bool(node["generation"]) for node in host.status()["nodes"])
+
+    until(lambda: all(addressed(host) == len(hosts) for host in hosts))

@@ -1,0 +1,365 @@
+"""Many hosts, on real NATS servers."""
+
+import asyncio
+import itertools
+import json
+import os
+import shutil
+import signal
+import time
+from collections import Counter
+from contextlib import suppress
+
+import nats
+import pytest
+
+from rollcluster.fleet.keys import Keys
+from tests.support.fleet import SECRET, Fleet, names, wait_until_met
+from tests.support.site import Connection, RemoteError, is_alive, until
+from tests.support.tls import make_certificate
+from tests.support.traffic import Traffic
+
+JOBS = "[services.jobs]\nmodule = 'jobs'\nworkers = {}\n"
+ENFORCED = JOBS + "enforce_performance = true\nperformance = {}"
+ITEMS = "sorted(cache_sync.items())"
+
+
+def succeeds(host, expression):
+    with suppress(RemoteError):
+        host.eval(expression)
+        return True
+    return False
+
+
+def test_hosts_join_leave_and_are_dropped_and_their_registrations_go_with_them(site):
+    fleet = Fleet(site)
+    code = "rollcluster.ring.on_change(lambda nodes: note('rings', sorted(nodes)))"
+    a, b, c = fleet.host("a", code=code), fleet.host("b"), fleet.host("c", "--weight=2")
+    wait_until_met(a, b, c)
+    assert b.eval("[(node.name, node.weight) for node in rollcluster.nodes()]") == [
+        ["a", 1],
+        ["b", 1],
+        ["c", 2],
+    ]
+    assert a.eval("rollcluster.locate('shop')") == [f"http://127.0.0.1:{h.port}" for h in (a, b, c)]
+    assert site.cli("nodes", cwd="a").stdout.splitlines()[3].split()[:4] == ["c", "shop", "1", "2"]
+
+    assert b.eval("rollcluster.register('db', 'b:5432'), rollcluster.locate('db')")[1] == ["b:5432"]
+    c.eval("rollcluster.register('db', 'c:5432'), rollcluster.register('db', 'gone')")
+    c.eval("rollcluster.unregister('db', 'gone')")
+    until(lambda: a.eval("rollcluster.locate('db')") == ["b:5432", "c:5432"])
+    b.stop()
+    until(lambda: names(a) == ["a", "c"], timeout=2)
+    c.signal(signal.SIGKILL)
+    until(lambda: names(a) == ["a"], timeout=5)
+    assert a.eval("rollcluster.locate('db')") == []
+    until(lambda: site.notes("rings")[-2:] == ["['a', 'c']", "['a']"])
+
+
+def test_the_ring_is_the_same_on_every_host_and_routes_keyed_calls(site):
+    fleet = Fleet(site)
+    a = fleet.host("a", "--admin=127.0.0.1:0", "--token=chosen-by-hand", toml=JOBS.format(1))
+    b = fleet.host("b", toml=JOBS.format(1))
+    wait_until_met(a, b)
+    owners = "[rollcluster.ring.node_for(key) for key in range(40)]"
+    routed = "[rollcluster.call('jobs.who', key=key)['host'] for key in range(40)]"
+    assert a.eval(owners) == b.eval(owners) == a.eval(routed) == b.eval(routed)
+    assert set(a.eval(owners)) == {"a", "b"}
+    with Connection(a.status()["admin"].removeprefix("http://")) as admin:
+        token = {"Authorization": "Bearer chosen-by-hand"}
+        assert admin.get("/hashring/nodes", headers=token) == {"a": 1, "b": 1}
+        assert admin.get("/hashring/nodes/get?key=7", headers=token)["node"] == a.eval(owners)[7]
+
+
+def test_apps_of_a_fleet_call_each_other_but_share_no_cache_and_fleets_never_mix(site):
+    fleet = Fleet(site)
+    stranger = fleet.host("s", "--fleet=other", toml=JOBS.format(1))
+    shop, search = fleet.host("a"), fleet.host("b", app="search", toml=JOBS.format(1))
+    wait_until_met(shop, search)
+    shop.eval("cache_sync.save('k', 1)")
+    assert shop.eval("rollcluster.call('jobs.who')['host'], rollcluster.locate('jobs')") == [
+        "b",
+        ["task://b/jobs"],
+    ]
+    assert shop.eval("len(rollcluster.call('jobs.echo', 'x' * 20_000_000))") == 20_000_000
+    assert json.loads(site.cli("send", "jobs.who", cwd="a").stdout)["host"] == "b"
+    assert shop.eval("rollcluster.ring.nodes()") == {"a": 1}
+    assert [search.eval(ITEMS), stranger.eval(ITEMS), names(stranger)] == [[], [], ["s"]]
+
+
+def test_a_map_splits_across_hosts_and_then_within_each(site):
+    fleet = Fleet(site)
+    a = fleet.host("a", toml=ENFORCED.format(2, [1, 4]))
+    b = fleet.host("b", toml=ENFORCED.format(2, [3, 2]))
+    c = fleet.host("c")
+    wait_until_met(a, b, c)
+    for caller in a, c:
+        results = caller.eval("rollcluster.map('jobs.who', range(100))")
+        assert [result["payload"] for result in results] == list(range(100))
+        shares = Counter((result["host"], result["id"]) for result in results)
+        assert shares == {("a", 0): 10, ("a", 1): 40, ("b", 0): 30, ("b", 1): 20}
+
+    assert site.cli("service", "stop", "jobs", "--all", cwd="c").stdout.count("done") == 2
+    until(lambda: "not running" in site.cli("send", "jobs.echo", cwd="c").stderr)
+    site.cli("service", "start", "jobs", "--all", cwd="a").check_returncode()
+    until(lambda: succeeds(c, "rollcluster.call('jobs.echo')"))
+
+
+def test_calls_on_a_host_that_dies_are_rerun_only_if_that_is_safe(site, background):
+    fleet = Fleet(site)
+    a, b = fleet.host("a"), fleet.host("b", "--graceful-timeout=0", toml=JOBS.format(2))
+    wait_until_met(a, b)
+    unsafe, safe = (
+        background(a.eval, f"rollcluster.acall('jobs.{t}', 'go')")
+        for t in ("block", "block_safely")
+    )
+    until(lambda: len(site.notes("blocked")) == 2)
+    wait_until_met(a, b, fleet.host("c", toml=JOBS.format(1)))
+    b.signal(signal.SIGKILL)
+    with pytest.raises(RemoteError, match="WorkerLost"):
+        unsafe.result()
+    site.note("go")
+    assert safe.result() == "c"
+
+
+CONTENDERS = """
+    heard = []
+    cache_sync.store("log").on_change(lambda change: heard.append(change.id))
+    mine = cache_sync.store("mine", local=True)
+
+    def contend(host):
+        for number in range(60):
+            cache_sync.incr("count")
+            cache_sync.update("list", lambda items: [*items, host], default=[])
+            cache_sync.store("log").save(f"{host} {number}", 1)
+            assert cache_sync.save("last", (host, number)) and cache_sync.get("last")
+            assert cache_sync.save(host, number) == cache_sync.get(host)
+        return sum(cache_sync.add(f"claim {number}", host) for number in range(60))
+"""
+
+
+def test_the_cache_spans_hosts_in_one_order_with_atomic_operations(site, background):
+    fleet = Fleet(site)
+    hosts = {name: fleet.host(name, code=CONTENDERS) for name in "abc"}
+    claims = [background(host.eval, f"contend({name!r})") for name, host in hosts.items()]
+    assert sum(claim.result() for claim in claims) == 60
+    a, b, c = hosts.values()
+    until(lambda: a.eval(ITEMS) == b.eval(ITEMS) == c.eval(ITEMS))
+    assert a.eval("cache_sync.get('count'), len(cache_sync.get('list'))") == [180, 180]
+    until(lambda: [len(host.eval("heard")) for host in (a, b, c)] == [180] * 3)
+    assert a.eval("heard") == b.eval("heard") == c.eval("heard")
+
+    a.eval("mine.save('k', 1), cache_sync.clear(), cache_sync.save('brief', 1, ttl=1)")
+    a.eval("cache_sync.save('. * > é', {1}), cache_sync.save(7, 7), cache_sync.delete(7)")
+    assert b.eval("cache_sync.incr('count')") == 1
+    with pytest.raises(RemoteError, match=r"CacheValueError.*max_payload"):
+        a.eval("cache_sync.save('large', 'x' * 9_000_000)")
+    expected = [[". * > é", "{1}"], ["count", 1]]
+    until(lambda: c.eval(ITEMS) == expected)
+    assert c.eval("mine.items()") == []
+    late = fleet.host("d", code="in_factory = lambda: note('loaded', len(cache_sync.store('log')))")
+    assert (site.notes("loaded"), late.eval(ITEMS)) == (["180"], expected)
+
+
+def test_a_forged_value_is_never_unpickled(site):
+    fleet = Fleet(site)
+    a = fleet.host("a")
+    a.eval("cache_sync.save('k', ['genuine'])")
+
+    async def forge():
+        client = await nats.connect(fleet.addresses[0], token=Keys(SECRET).hub_token)
+        streams = client.jetstream()
+        (name,) = [
+            each.config.name for each in await streams.streams_info() if "cache" in each.config.name
+        ]
+        stored = await streams.get_msg(name, 1)
+        await streams.publish(stored.subject, stored.data.replace(b"genuine", b"forgery"))
+        await client.close()
+
+    asyncio.run(forge())
+    a.wait_for_log("its signature is wrong")
+    assert a.eval("cache_sync.get('k')") == ["genuine"]
+
+
+def test_a_host_starts_and_serves_without_nats_and_catches_up(site):
+    fleet = Fleet(site)
+    a = fleet.host("a", toml=JOBS.format(1))
+    a.eval("cache_sync.save('k', 1)")
+    fleet.kill_hub(0)
+    until(lambda: a.status()["state"] == "degraded")
+    began = time.monotonic()
+    with pytest.raises(RemoteError, match=r"CacheUnavailable.*cannot reach NATS"):
+        a.eval("cache_sync.save('k', 2)")
+    assert time.monotonic() - began < 2
+    a.reload()
+    assert a.eval("cache_sync.get('k'), rollcluster.call('jobs.echo', 5)") == [1, 5]
+
+    b = fleet.host("b", wait=False).wait_until_serving("degraded")
+    assert b.eval("cache_sync.store('mine', local=True).incr('n')") == 1
+    with pytest.raises(RemoteError, match=r"CacheUnavailable.*not loaded"):
+        b.eval("cache_sync.get('k')")
+    fleet.start_hub(0)
+    wait_until_met(a, b)
+    until(lambda: succeeds(b, "cache_sync.get('k')"))
+    assert b.eval("cache_sync.get('k'), cache_sync.incr('k')") == [1, 2]
+    until(lambda: a.eval("cache_sync.get('k')") == 2)
+
+
+def test_a_host_that_was_away_too_long_replaces_its_whole_replica(site):
+    launcher = (
+        "import sys\n"
+        "if 'run' in sys.orig_argv:\n"
+        "    from rollcluster.fleet import shared_cache; shared_cache.KEEP_DELETIONS = 1\n"
+    )
+    site.write("patch/sitecustomize.py", launcher)
+    fleet, env = Fleet(site), {"PYTHONPATH": str(site.path / "patch")}
+    a, b = fleet.host("a", env=env), fleet.host("b", env=env)
+    a.eval("cache_sync.save('gone', 1), cache_sync.save('kept', 1)")
+    until(lambda: len(b.eval(ITEMS)) == 2)
+
+    async def stored():
+        client = await nats.connect(fleet.addresses[0], token=Keys(SECRET).hub_token)
+        counts = [each.state.messages for each in await client.jetstream().streams_info()]
+        await client.close()
+        return sum(counts)
+
+    b.signal(signal.SIGSTOP)
+    fleet.kill_hub(0)  # or the deletion would wait in b's socket
+    fleet.start_hub(0)
+    until(lambda: succeeds(a, "cache_sync.delete('gone')"))
+    until(lambda: asyncio.run(stored()) == 1)
+    b.signal(signal.SIGCONT)
+    until(lambda: b.eval(ITEMS) == [["kept", 1]])
+
+
+WRITER = """
+    def write():
+        host = os.environ["ROLLCLUSTER_NODE"]
+        for number in range(10**6):
+            if noted("enough"):
+                return note("finished")
+            try:
+                cache_sync.save(f"{host} {number}", number)
+                note("acknowledged", f"{host} {number}")
+                note("counted", cache_sync.incr("count"))
+            except rollcluster.CacheUnavailable:
+                pass
+            time.sleep(0.02)
+
+    rollcluster.on_worker_start(lambda: threading.Thread(target=write, daemon=True).start())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_no_acknowledged_write_is_lost_when_any_hub_or_host_dies(site):
+    fleet = Fleet(site, hubs=3)
+    hosts = [fleet.host(name, hub=hub, code=WRITER) for hub, name in enumerate("abc")]
+
+    def all_write_again(names):
+        seen = len(site.notes("acknowledged"))
+        fresh = lambda: Counter(line[0] for line in site.notes("acknowledged")[seen:])  # noqa: E731
+        until(lambda: all(fresh()[name] > 10 for name in names), timeout=60)
+
+    for hub in range(3):
+        all_write_again("abc")
+        fleet.kill_hub(hub)
+        all_write_again("abc")  # each host knew only one hub's address
+        fleet.start_hub(hub)
+        fleet.hubs[hub].wait_for_log("Route connection created", 2)
+    hosts.pop().signal(signal.SIGKILL)
+    all_write_again("ab")
+    site.note("enough")
+    until(lambda: len(site.notes("finished")) >= 2)
+
+    hosts.append(fleet.host("d"))
+    until(lambda: hosts[0].eval(ITEMS) == hosts[1].eval(ITEMS) == hosts[2].eval(ITEMS))
+    assert set(hosts[2].eval("cache_sync.keys()")) >= set(site.notes("acknowledged"))
+    counted = list(map(int, site.notes("counted")))
+    assert len(counted) == len(set(counted))
+    assert hosts[2].eval("cache_sync.get('count')") >= max(counted)
+
+
+SINGLETON = """
+    @rollcluster.singleton
+    def job():
+        while not worker.draining:
+            note("ticks", f"{os.environ['ROLLCLUSTER_NODE']} {os.getpid()} {VERSION}")
+            time.sleep(0.02)
+"""
+
+
+def runners(site):
+    return [run.split() for run, _ in itertools.groupby(site.notes("ticks"))]
+
+
+def test_the_singleton_runs_on_one_host_and_stops_before_its_lease_passes_on(site):
+    fleet = Fleet(site)
+    hosts = {name: fleet.host(name, "--cluster-lease=3", code=SINGLETON) for name in "abc"}
+    ((first, pid, _),) = until(lambda: runners(site))
+    hosts[first].signal(signal.SIGSTOP)  # its runner lives on, with nobody to tell it anything
+    second = until(lambda: runners(site)[1:])[0][0]
+    assert not is_alive(int(pid))
+    hosts[first].signal(signal.SIGCONT)
+    hosts[second].stop()
+    until(lambda: runners(site)[2:], timeout=2.5)  # released, not run out
+    assert len({pid for _, pid, _ in runners(site)}) == len(runners(site)) == 3
+
+
+def test_reload_all_goes_host_by_host_and_stops_at_the_first_failure(site, background):
+    fleet = Fleet(site)
+    hosts = [fleet.host(name, code=SINGLETON) for name in "abc"]
+    wait_until_met(*hosts)
+
+    def deploy(version, **faults):
+        for name in "abc":
+            site.deploy(version, SINGLETON + "    " + faults.get(name, ""), into=name)
+
+    with Traffic(hosts[0].port, path="/") as first, Traffic(hosts[2].port, path="/") as last:
+        deploy(2, b="note('importing'); wait_for_note('go'); raise ValueError('not on b')")
+        failing = background(site.cli, "reload", "--all", cwd="c")
+        until(lambda: site.notes("importing"))
+        assert "already running" in site.cli("reload", "--all", cwd="a").stderr
+        site.note("go")
+        failed = failing.result()
+        assert failed.returncode != 0
+        assert failed.stdout.splitlines() == [
+            "a: reloaded",
+            "b: failed: ValueError: not on b",
+            "c: not reloaded",
+        ]
+        assert [host.get()["version"] for host in hosts] == [2, 1, 1]
+        deploy(3)
+        site.cli("reload", "--all", cwd="b").check_returncode()
+        assert [host.get()["version"] for host in hosts] == [3, 3, 3]
+    assert not first.failures + last.failures
+    until(lambda: runners(site)[-1][2] == "3")
+    assert len({pid for _, pid, _ in runners(site)}) == len(runners(site))
+
+
+def test_a_hub_needs_the_secret_and_can_insist_on_tls(site):
+    assert "needs a secret" in site.cli("hub").stderr
+    assert "needs a secret" in site.cli("run", "--cluster=nats://127.0.0.1:1").stderr
+    make_certificate(site.path)
+    fleet = Fleet(site, hub_flags=["--certfile=cert.pem", "--keyfile=key.pem"])
+    assert SECRET not in (site.path / "hub0/hub.conf").read_text()
+    trust = f"--cluster-ca={site.path}/cert.pem"
+    assert fleet.host("a", trust).eval("cache_sync.incr('n')") == 1
+    fleet.host("b", wait=False).wait_for_log("CERTIFICATE_VERIFY_FAILED")
+    wrong = {"ROLLCLUSTER_SECRET": "not the fleet's own secret"}
+    fleet.host("c", trust, env=wrong, wait=False).wait_for_log("Authorization Violation")
+
+
+def test_an_existing_nats_with_its_own_login_and_the_usual_payload_limit(site):
+    fleet = Fleet(site, start=False)
+    host, port = fleet.addresses[0].split(":")
+    program = shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin")
+    flags = "-js", "-sd", "data", "-a", host, "-p", port, "--user", "me", "--pass", "p@ss"
+    site.spawn(program, *flags).wait_for_log("Server is ready")
+    url = f"nats://me:p%40ss@{host}:{port}"
+    a, b = fleet.host("a", url=url), fleet.host("b", url=url, toml=JOBS.format(1))
+    wait_until_met(a, b)
+    assert a.eval("len(rollcluster.call('jobs.echo', 'x' * 5_000_000))") == 5_000_000
+    a.eval("[cache_sync.save(n, 'x' * 900_000) and 0 for n in range(100)]")
+    assert fleet.host("c", url=url).eval("len(cache_sync.store())") == 100  # as no slow consumer
+    assert "p%40ss" not in a.log + json.dumps(a.status())
