@@ -87,4 +87,4 @@ class Lease:
 
     async def _write(self, claim: Claim, after: int) -> None:
         deadline = time.monotonic() + REQUEST_TIMEOUT
-        await self._stream.write(self._topic, encode(claim), deadline, after)
+        await self._stream.write(self._topic, encode(claim), deadline, after, link=after)

@@ -1,11 +1,12 @@
 """Stores that span hosts. JetStream orders the writes, and each master applies them to its ledger.
 
-A write returns once it is acknowledged and this host has applied it. An atomic operation is worked
-out on the local copy, and written on condition that nobody has written that key since.
+A write returns once it is acknowledged and this host has applied it. Each names the message of its
+key that it follows, and is worked out again if another came first. That makes `incr` atomic.
 """
 
 import asyncio
 import logging
+import math
 import os
 import time
 from collections.abc import Callable
@@ -29,7 +30,7 @@ log = logging.getLogger("rollcluster")
 KEEP_DELETIONS = 600.0
 _SLICE = 500  # entries between turns of the loop
 
-Place = tuple[str, wire.Key]
+Place = tuple[str, wire.Key | None]  # None stands for the whole store
 
 
 class Record(msgspec.Struct, array_like=True):
@@ -43,6 +44,8 @@ class Record(msgspec.Struct, array_like=True):
     # For an atomic operation, the first sequence that its writer had not seen. A clear from there
     # on makes it void, which the condition on its own key cannot.
     unseen: int | None = None
+    forgets: bool = False  # the key's messages are about to be purged
+    nonce: bytes = msgspec.field(default_factory=lambda: os.urandom(8))  # tells ours from others
 
 
 _decode = msgspec.msgpack.Decoder(Record).decode
@@ -59,7 +62,6 @@ class SharedCache:
         self._applied = 0
         self._progress = asyncio.Event()
         self._revisions: dict[Place, int] = {}
-        self._cleared: dict[str, int] = {}
         self._identity: object = None  # of the stream that `_applied` counts in
         self._current_at = 0.0
         self._turns: WeakValueDictionary[Place, asyncio.Lock] = WeakValueDictionary()
@@ -108,34 +110,37 @@ class SharedCache:
 
     async def _replace_all(self, records: list[tuple[int, Record]]) -> None:
         """Make the ledger equal to the stream, with no moment at which a kept entry is missing."""
-        self._cleared = {record.store: at for at, record in records if record.key is None}
-        stale, self._revisions = self._revisions, {}
+        stale = self._revisions
+        self._revisions = {(r.store, None): at for at, r in records if r.key is None}
         for count, (sequence, record) in enumerate(records, 1):
-            if record.key is not None and sequence > self._cleared.get(record.store, 0):
+            if record.key is not None:
                 stale.pop((record.store, record.key), None)
                 self._apply(sequence, record)
             if not count % _SLICE:
                 await asyncio.sleep(0)
         for store, key in stale:
-            self._relay.impose((store, key, None, os.getpid()))
+            if key is not None:
+                self._relay.impose((store, key, None, os.getpid()))
         self._relay.mark_loaded()
 
     def _apply(self, sequence: int, record: Record) -> None:
         if self._ledger.shelf(record.store).local:
             return
         entry: wire.Entry | None = None
-        if record.key is None:
-            self._cleared[record.store] = sequence
-        else:
-            self._revisions[record.store, record.key] = sequence
-            if record.value is not None and not self._is_void(record, sequence):
-                left = record.expires and record.expires - time.time()
-                entry = record.value if left is None else (record.value, time.monotonic() + left)
+        is_cleared = sequence < self._cleared(record.store) or self._is_void(record, sequence)
+        if record.value is not None and not is_cleared:
+            left = record.expires and record.expires - time.time()
+            entry = record.value if left is None else (record.value, time.monotonic() + left)
+        self._revisions[record.store, record.key] = sequence
+        if record.forgets:
+            del self._revisions[record.store, record.key]
         self._relay.impose((record.store, record.key, entry, record.pid))
 
+    def _cleared(self, store: str) -> int:
+        return self._revisions.get((store, None), 0)
+
     def _is_void(self, record: Record, sequence: int) -> bool:
-        cleared = self._cleared.get(record.store, 0)
-        return record.unseen is not None and record.unseen <= cleared < sequence
+        return record.unseen is not None and record.unseen <= self._cleared(record.store) < sequence
 
     # Writing
 
@@ -160,39 +165,23 @@ class SharedCache:
         self._stream.client()  # raises at once without NATS
         while self.problem:
             await self._progress.wait()
-        if isinstance(request, wire.Swap | wire.Incr):
-            async with self._turns.setdefault((request.store, request.key), asyncio.Lock()):
-                return await self._decide_atomically(request, pid, deadline)
-        if isinstance(request, wire.SaveBroadcast | wire.DeleteBroadcast):
-            entry = request.entry if isinstance(request, wire.SaveBroadcast) else None
-            await self._write(self._record(request.store, request.key, entry, pid), deadline)
-            return 1
-        sequence = await self._write(Record(request.store, None, None, None, pid), deadline)
-        with suppress(*NETWORK_ERRORS):  # the clear holds without this, which only frees space
-            await self._stream.purge(f"{self._keys.name(request.store)}.*", below=sequence)
-        return 1
+        store, result = request.store, 1
 
-    async def _decide_atomically(
-        self, request: wire.Swap | wire.Incr, pid: int, deadline: float
-    ) -> int:
-        place = request.store, request.key
-        while True:
-            resolved = self._ledger.resolve(request, time.monotonic())
-            if resolved is None:
-                return 0
-            record = self._record(*place, resolved[1], pid)
-            record.unseen, known = self._applied + 1, self._revisions.get(place, 0)
-            try:
-                sequence = await self._write(record, deadline, after=known)
-            except Conflict as conflict:
-                await self._reach(conflict.sequence)
-                if self._revisions.get(place, 0) == known:  # so the stream has moved on unheard
-                    self._revisions[place] = conflict.sequence
-                    if not conflict.sequence:
-                        self._relay.impose((*place, None, pid))
-            else:
-                if not self._is_void(record, sequence):
-                    return resolved[0]
+        def draft() -> Record | None:
+            nonlocal result
+            if isinstance(request, wire.SaveBroadcast):
+                return self._record(store, request.key, request.entry, pid)
+            if not isinstance(request, wire.Swap | wire.Incr):
+                return Record(store, key, None, None, pid)
+            if (resolved := self._ledger.resolve(request, time.monotonic())) is None:
+                return None
+            result, record = resolved[0], self._record(store, request.key, resolved[1], pid)
+            record.unseen = self._applied + 1
+            return record
+
+        key = getattr(request, "key", None)
+        written = await self._write((store, key), draft, deadline)
+        return result if written else 0
 
     def _record(self, store: str, key: wire.Key, entry: wire.Entry | None, pid: int) -> Record:
         if entry is not None:
@@ -201,23 +190,37 @@ class SharedCache:
             return Record(store, key, entry[0], time.time() + entry[1] - time.monotonic(), pid)
         return Record(store, key, entry, None, pid)
 
-    async def _write(self, record: Record, deadline: float, after: int | None = None) -> int:
-        topic = self._topic(record.store, record.key)
-        sequence = await self._stream.write(topic, encode(record), deadline, after)
-        await self._reach(sequence)
-        # The stream skips what is overwritten before delivery, and the newer may yet be to come.
-        if record.key is not None:
-            revision = self._revisions.get((record.store, record.key), 0)
-            if max(revision, self._cleared.get(record.store, 0)) < sequence:
-                self._apply(sequence, record)
-        return sequence
+    async def _write(
+        self, place: Place, draft: Callable[[], Record | None], deadline: float
+    ) -> int:
+        """Write what `draft` makes of the place's latest state. Returns its sequence, or 0."""
+        async with self._turns.setdefault(place, asyncio.Lock()):
+            topic, after = self._topic(place), self._revisions.get(place, 0)
+            while record := draft():
+                link = self._revisions.get(place, 0)
+                try:
+                    sequence = await self._stream.write(
+                        topic, encode(record), deadline, after, link
+                    )
+                except Conflict as conflict:
+                    await self._reach(conflict.sequence)
+                    revision = self._revisions.get(place, 0)
+                    after = conflict.sequence if revision == link else revision
+                    continue
+                await self._reach(after := sequence)
+                # The stream skips what is overwritten before delivery, and more may be to come.
+                if self._revisions.get(place, 0) < sequence and record.key is not None:
+                    self._apply(sequence, record)
+                if not self._is_void(record, sequence):
+                    return sequence
+        return 0
 
     async def _reach(self, sequence: int) -> None:
         while self._applied < sequence:
             await self._progress.wait()
 
-    def _topic(self, store: str, key: wire.Key | None) -> str:
-        return f"{self._keys.name(store)}.{self._keys.name(repr(key))}"
+    def _topic(self, place: Place) -> str:
+        return self._keys.name(repr(place))
 
     # Forgetting
 
@@ -227,16 +230,28 @@ class SharedCache:
         while True:
             await asyncio.sleep(KEEP_DELETIONS)
             before, absent = absent, {}
-            for count, place in enumerate(list(self._revisions)):
+            for count, place in enumerate(list(self._revisions) if is_our_turn() else ()):
                 if not count % _SLICE:
                     await asyncio.sleep(0)
-                revision, shelf = self._revisions.get(place), self._ledger.shelf(place[0])
-                if revision is None or place[1] in shelf.entries or shelf.local or self.problem:
+                if not (revision := self._revisions.get(place)) or not self._is_absent(place):
                     continue
-                if before.get(place) != revision:
-                    absent[place] = revision
-                    continue
-                del self._revisions[place]
-                if revision and is_our_turn():
+                if before.get(place) == revision:
                     with suppress(*NETWORK_ERRORS, CacheUnavailable):
-                        await self._stream.purge(self._topic(*place), below=revision + 1)
+                        await self._forget(place, revision)
+                else:
+                    absent[place] = revision
+
+    def _is_absent(self, place: Place) -> bool:
+        shelf = self._ledger.shelf(place[0])
+        return not (self.problem or place[1] is None or shelf.local or place[1] in shelf.entries)
+
+    async def _forget(self, place: Place, revision: int) -> None:
+        """Tell every host first, so that none follows a message that is about to vanish."""
+
+        def draft() -> Record | None:
+            unchanged = self._revisions.get(place) == revision
+            return Record(*place, None, None, os.getpid(), forgets=True) if unchanged else None
+
+        async with asyncio.timeout(self._relay.timeout):
+            if sequence := await self._write(place, draft, math.inf):
+                await self._stream.purge(self._topic(place), below=sequence + 1)

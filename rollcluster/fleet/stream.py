@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import secrets
 import time
 from collections.abc import AsyncGenerator
 from typing import NamedTuple
@@ -23,6 +22,7 @@ HEARTBEAT = 0.5
 _DESCRIPTION = f"rollcluster format {FORMAT_VERSION}"
 _HEADER_ROOM = 512
 _WRONG_LAST_SEQUENCE = 10071
+_RIVAL_IN_FLIGHT = 10158, 10164  # from later versions of NATS
 _NOT_CLUSTERED = 10074
 
 
@@ -70,37 +70,49 @@ class Stream:
             )
         return info
 
-    async def write(
-        self, topic: str, body: bytes, deadline: float, after: int | None = None
-    ) -> int:
-        """Store a message and return its sequence. With `after`, only if that is still the last."""
+    async def write(self, topic: str, body: bytes, deadline: float, after: int, link: int) -> int:
+        """Store a message if the topic's last is still `after`, and return its sequence.
+
+        Clustered, NATS 2.9.10 lets two such writes pass if both are in flight. Its check for
+        duplicates has no such gap, so all who would follow the same `link` use the same id.
+        """
         subject = self._prefix + topic
         sealed = self._keys.seal(subject, body)
-        headers = {"Nats-Msg-Id": secrets.token_hex(12)}  # makes it safe to send again
-        if after is not None:
-            headers["Nats-Expected-Last-Subject-Sequence"] = str(after)
+        headers = {
+            "Nats-Msg-Id": f"{topic}.{link}",
+            "Nats-Expected-Last-Subject-Sequence": str(after),
+        }
+        if len(sealed) > (limit := self.client().max_payload - _HEADER_ROOM):
+            raise CacheValueError(
+                f"a shared value may have about {limit} bytes, not {len(body)}; "
+                "split it, use a local store, or raise max_payload in NATS"
+            )
         in_doubt = False
-        while (left := deadline - time.monotonic()) > 0:
-            client = self.client()
-            if len(sealed) > (limit := client.max_payload - _HEADER_ROOM):
-                raise CacheValueError(
-                    f"a shared value may have about {limit} bytes, not {len(body)}; "
-                    "split it, use a local store, or raise max_payload in NATS"
-                )
+        while (left := min(deadline - time.monotonic(), REQUEST_TIMEOUT)) > 0:
             try:
-                reply = await client.request(
-                    subject, sealed, min(left, REQUEST_TIMEOUT), headers=headers
-                )
+                reply = await self.client().request(subject, sealed, left, headers=headers)
             except NETWORK_ERRORS as error:
                 in_doubt |= not isinstance(error, nats.errors.NoRespondersError)
                 await asyncio.sleep(0.05)
                 continue
             answer = json.loads(reply.data)
-            if not (refusal := answer.get("error")):
+            refusal = answer.get("error") or {}
+            if refusal.get("err_code") == _WRONG_LAST_SEQUENCE:
+                rival = int(refusal["description"].rpartition(" ")[2])
+            elif refusal.get("err_code") in _RIVAL_IN_FLIGHT:
+                rival = after
+            elif refusal:
+                raise CacheUnavailable(f"NATS refused a write: {refusal['description']}")
+            elif answer.get("duplicate"):
+                rival = answer["seq"] or after
+            else:
                 return int(answer["seq"])
-            if refusal.get("err_code") == _WRONG_LAST_SEQUENCE and not in_doubt:
-                raise Conflict(int(refusal["description"].rpartition(" ")[2]))
-            raise CacheUnavailable(f"NATS refused a write: {refusal['description']}")
+            if not in_doubt:
+                raise Conflict(rival)
+            sequence, stored = await self.read(topic)
+            if stored == body:  # the rival was our own earlier try
+                return sequence
+            break
         raise CacheUnavailable("NATS did not acknowledge a write in time; check that most hubs run")
 
     async def read(self, topic: str) -> tuple[int, bytes | None]:
