@@ -169,9 +169,7 @@ def test_a_forged_value_is_never_unpickled(site):
     async def forge():
         client = await nats.connect(fleet.addresses[0], token=Keys(SECRET).hub_token)
         streams = client.jetstream()
-        (name,) = [
-            each.config.name for each in await streams.streams_info() if "cache" in each.config.name
-        ]
+        (name,) = [each.config.name for each in await streams.streams_info()]
         stored = await streams.get_msg(name, 1)
         await streams.publish(stored.subject, stored.data.replace(b"genuine", b"forgery"))
         await client.close()
@@ -217,19 +215,17 @@ def test_a_host_that_was_away_too_long_replaces_its_whole_replica(site):
     a.eval("cache_sync.save('gone', 1), cache_sync.save('kept', 1)")
     until(lambda: len(b.eval(ITEMS)) == 2)
 
-    async def stored():
-        client = await nats.connect(fleet.addresses[0], token=Keys(SECRET).hub_token)
-        counts = [each.state.messages for each in await client.jetstream().streams_info()]
-        await client.close()
-        return sum(counts)
-
     b.signal(signal.SIGSTOP)
     fleet.kill_hub(0)  # or the deletion would wait in b's socket
     fleet.start_hub(0)
     until(lambda: succeeds(a, "cache_sync.delete('gone')"))
-    until(lambda: asyncio.run(stored()) == 1)
+    a.eval("cache_sync.save('new', 1)")
+    until(lambda: fleet.stream().state.messages == 2)
     b.signal(signal.SIGCONT)
-    until(lambda: b.eval(ITEMS) == [["kept", 1]])
+    until(lambda: b.eval(ITEMS) == [["kept", 1], ["new", 1]])
+    a.eval("[cache_sync.incr('kept') for _ in range(300)]")
+    until(lambda: fleet.stream().state.messages == 2)
+    assert fleet.host("c").eval(ITEMS) == [["kept", 301], ["new", 1]]
 
 
 WRITER = """
@@ -266,7 +262,8 @@ def test_no_acknowledged_write_is_lost_when_any_hub_or_host_dies(site):
         fleet.kill_hub(hub)
         all_write_again("abc")  # each host knew only one hub's address
         fleet.start_hub(hub)
-        fleet.hubs[hub].wait_for_log("Route connection created", 2)
+        all_write_again("abc")
+        until(fleet.is_replicated, timeout=90)
     hosts.pop().signal(signal.SIGKILL)
     all_write_again("ab")
     site.note("enough")
@@ -347,7 +344,7 @@ def test_a_hub_needs_the_secret_and_can_insist_on_tls(site):
     assert fleet.host("a", trust).eval("cache_sync.incr('n')") == 1
     fleet.host("b", wait=False).wait_for_log("CERTIFICATE_VERIFY_FAILED")
     wrong = {"ROLLCLUSTER_SECRET": "not the fleet's own secret"}
-    fleet.host("c", trust, env=wrong, wait=False).wait_for_log("Authorization Violation")
+    fleet.host("c", trust, env=wrong, wait=False).wait_for_log("check the secret")
 
 
 def test_an_existing_nats_with_its_own_login_and_the_usual_payload_limit(site):

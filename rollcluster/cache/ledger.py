@@ -6,6 +6,7 @@ from typing import Any
 
 from rollcluster.errors import CacheError, CacheFull, CacheValueError
 from rollcluster.wire.cache import (
+    INTERNAL,
     Answer,
     Change,
     Configure,
@@ -105,7 +106,7 @@ class Ledger:
                 "expired": shelf.expired,
             }
             for name, shelf in self.shelves.items()
-            if not name.startswith("rollcluster.")
+            if not name.startswith(INTERNAL)
         }
         totals = {
             key: sum(each[key] or 0 for each in stores.values()) for key in ("entries", "size")

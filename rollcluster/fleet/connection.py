@@ -62,6 +62,8 @@ class Connection:
     ) -> None:
         async def note(error: Exception) -> None:
             self.problem = f"{address}: {str(error) or 'no answer'}"
+            if isinstance(error, ConnectionResetError):  # how a refusal looks under TLS
+                self.problem += "; if that goes on, check the secret or the login"
 
         async def learn() -> None:
             self.servers |= {

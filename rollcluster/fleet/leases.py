@@ -1,41 +1,44 @@
-"""Fleet-wide leases, for the singleton and for `reload --all`.
+"""Fleet-wide leases, for the singleton and for `reload --all`. Each is a key of a shared store.
 
-No two clocks are compared. A contender takes a lease only after it has watched one message stand
-for the lease's whole term, and the holder counts a shorter term from before it sent that message.
+No two clocks are compared. A contender takes a lease only after it has watched one claim stand for
+the lease's whole term, and the holder counts a shorter term from before it sent that claim.
 """
 
 import asyncio
+import os
 import secrets
 import time
 from contextlib import suppress
 
 import msgspec
 
-from rollcluster.errors import CacheUnavailable
-from rollcluster.fleet.connection import NETWORK_ERRORS
-from rollcluster.fleet.stream import REQUEST_TIMEOUT, Conflict, Stream
+from rollcluster.errors import CacheError
+from rollcluster.fleet.shared_cache import SharedCache
+from rollcluster.wire.cache import Entry, Swap
 from rollcluster.wire.channel import encode
 from rollcluster.wire.fleet import Leased
 from rollcluster.wire.peer import Peer
 
+STORE = "rollcluster.leases"
 SAFE_SHARE = 0.85
-_CONTEND_EVERY = 0.3
+_CONTEND_EVERY = 0.2
 
 
 class Claim(msgspec.Struct, array_like=True):
-    host: str  # a bus id; empty once released
+    host: str  # a bus id
     token: str
     term: float
+    renewals: int = 0  # so that no two claims look alike
 
 
 class Lease:
-    def __init__(self, stream: Stream, topic: str, host: str, term: float) -> None:
+    def __init__(self, cache: SharedCache, name: str, host: str, term: float) -> None:
         self.until = 0.0
         self.rival: Claim | None = None
-        self._stream = stream
-        self._topic = topic
+        self._cache = cache
+        self._name = name
         self._claim = Claim(host, secrets.token_hex(8), term)
-        self._watched = 0, 0.0  # a rival's message, and since when
+        self._watched: tuple[Entry | None, float] = None, 0.0  # and since when
 
     @property
     def rest(self) -> float:
@@ -45,15 +48,14 @@ class Lease:
 
     async def take(self) -> bool:
         """Take or renew it if that is possible now, and say whether we hold it."""
-        with suppress(*NETWORK_ERRORS, CacheUnavailable, Conflict):
-            sequence, claim = await self._read()
-            self.rival = claim if claim and claim.host and claim != self._claim else None
-            if self._watched[0] != sequence:
-                self._watched = sequence, time.monotonic()
-            if not self.rival or time.monotonic() > self._watched[1] + self.rival.term:
-                sent = time.monotonic()
-                await self._write(self._claim, sequence)
-                self.until, self.rival = sent + SAFE_SHARE * self._claim.term, None
+        entry, now = self._look(), time.monotonic()
+        if entry != self._watched[0]:
+            self._watched = entry, now
+        if not self.rival or now > self._watched[1] + self.rival.term:
+            self._claim.renewals += 1
+            if await self._swap(entry, encode(self._claim)):
+                self.until = now + SAFE_SHARE * self._claim.term
+            self._look()
         return time.monotonic() < self.until
 
     async def keep(self) -> None:
@@ -62,11 +64,10 @@ class Lease:
             await asyncio.sleep(self.rest)
 
     async def release(self) -> None:
+        """If this fails, the lease runs out instead."""
         self.until = 0
-        with suppress(*NETWORK_ERRORS, CacheUnavailable, Conflict):  # then it runs out instead
-            sequence, claim = await self._read()
-            if claim == self._claim:
-                await self._write(Claim("", "", 0), sequence)
+        if (entry := self._look()) and not self.rival:
+            await self._swap(entry, None)
 
     async def lend(self, peer: Peer) -> None:
         """Hold the lease for a process, whenever possible, until that process has gone."""
@@ -79,12 +80,14 @@ class Lease:
                 await asyncio.wait_for(gone.wait(), self.rest)
         await self.release()
 
-    async def _read(self) -> tuple[int, Claim | None]:
-        sequence, body = await self._stream.read(self._topic)
-        if sequence and body is None:  # a forgery may hide a real claim, so wait out a term
-            return sequence, Claim("unknown", "", self._claim.term)
-        return sequence, msgspec.msgpack.decode(body, type=Claim) if body else None
+    def _look(self) -> Entry | None:
+        entry = self._cache.ledger.shelf(STORE).entries.get(self._name)
+        claim = msgspec.msgpack.decode(entry, type=Claim) if isinstance(entry, bytes) else None
+        self.rival = claim if claim and claim.token != self._claim.token else None
+        return entry
 
-    async def _write(self, claim: Claim, after: int) -> None:
-        deadline = time.monotonic() + REQUEST_TIMEOUT
-        await self._stream.write(self._topic, encode(claim), deadline, after, link=after)
+    async def _swap(self, expected: Entry | None, entry: Entry | None) -> bool:
+        with suppress(CacheError):
+            swap = Swap(0, 0, STORE, self._name, expected, entry)
+            return bool(await self._cache.perform(swap, os.getpid()))
+        return False

@@ -30,12 +30,11 @@ class Member:
     def __init__(self, master: "Master") -> None:
         self._master = master
         self._directory = directory = master.directory
-        self._keys = keys = Keys(master.settings.secret or "", master.settings.fleet)
+        keys = Keys(master.settings.secret or "", master.settings.fleet)
         self._connection = connection = Connection(master.settings, keys)
         self._bus = bus = Bus(keys)
-        self._leases = Stream(connection, keys, "leases", master.app)
         self._lending: set[asyncio.Task[None]] = set()
-        self._cache = SharedCache(Stream(connection, keys, "cache", master.app), keys, master.relay)
+        self._cache = SharedCache(Stream(connection, keys, master.app), master.relay)
         self._tasks = RemoteTasks(bus, master.broker)
         self._membership = Membership(bus, self._heartbeat, self._follow_membership)
         self.steering = Steering(
@@ -48,7 +47,8 @@ class Member:
         """Return once the shared stores are loaded, or it is clear that they cannot be for now."""
         self._running = [
             spawn(self._connection.run(self._session)),
-            spawn(self._cache.collect_garbage(self._is_first_host)),
+            spawn(self._cache.delete_history()),
+            spawn(self._cache.forget_absent_keys(self._is_first_host)),
         ]
         await self._connection.tried.wait()
         received, progressed = 0, time.monotonic()
@@ -118,7 +118,7 @@ class Member:
 
     def _new_lease(self, name: str) -> Lease:
         term = self._master.supervisor.settings.cluster_lease
-        return Lease(self._leases, self._keys.name(name), self._bus.id, term)
+        return Lease(self._cache, name, self._bus.id, term)
 
     def _is_first_host(self) -> bool:
         return min(self._directory.ring.nodes()) == self._directory.own.name

@@ -12,6 +12,7 @@ MAX_ID_SIZE = 1024
 MAX_VALUE_SIZE = 32 * MB
 ENTRY_OVERHEAD = 128
 MAX_PACKET = 64 * 1024  # a larger request travels as a descriptor
+INTERNAL = "rollcluster."  # begins the names of our own stores
 BUCKETS = 16384
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from importlib import import_module
 from scripts.benchmarks import publish
 from scripts.benchmarks.sheet import Sheet
 
-SECTIONS = ["reloads", "soak", "cache", "throughput", "overheads", "scale"]
+SECTIONS = ["reloads", "soak", "cache", "throughput", "overheads", "tasks", "fleet", "scale"]
 
 parser = argparse.ArgumentParser(prog="scripts/bench")
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")

@@ -1,8 +1,12 @@
 """Real hubs, and several masters on this machine that stand in for hosts."""
 
+import asyncio
 import socket
 from contextlib import suppress
 
+import nats
+
+from rollcluster.fleet.keys import Keys
 from tests.support.site import COMMAND, until
 
 SECRET = "a secret that only tests know"
@@ -46,6 +50,23 @@ class Fleet:
     def kill_hub(self, number):
         self.hubs[number].process.kill()
         self.hubs[number].wait()
+
+    def stream(self):
+        async def ask():
+            client = await nats.connect(self.addresses[0], token=Keys(SECRET).hub_token)
+            try:
+                streams = client.jetstream(timeout=1)
+                (listed,) = await streams.streams_info()
+                return await streams.stream_info(listed.config.name)
+            finally:
+                await client.close()
+
+        return asyncio.run(ask())
+
+    def is_replicated(self):
+        with suppress(nats.errors.Error, ValueError):
+            replicas = self.stream().cluster.replicas or []
+            return [(replica.current, replica.lag or 0) for replica in replicas] == [(True, 0)] * 2
 
     def host(
         self, node, *flags, app="shop", hub=0, code="", toml="", url=None, env=None, **options
