@@ -39,7 +39,9 @@ class Simulation:
 
     def submit(self, count):
         answers = []
-        self.dispatcher.submit(Job(Submit(1, "s.t", None, 0, count, math.inf), answers.append))
+        self.dispatcher.submit(
+            Job(Submit(1, "s.t", None, 0, count, math.inf), answers.append), self.now
+        )
         return answers
 
     def step(self):

@@ -68,10 +68,10 @@ def _pickled(data: Any) -> bytes:
     return value
 
 
-def to_data(value: Value | None, key: Key) -> Any:
-    """The caller's own copy, or MISSING."""
-    if not isinstance(value, bytes):
-        return MISSING if value is None else value
+def to_data(value: Value | None, key: Key, default: Any = MISSING) -> Any:
+    """The caller's own copy."""
+    if type(value) is not bytes:
+        return default if value is None else value
     try:
         return pickle.loads(value)
     except Exception as error:
@@ -80,7 +80,7 @@ def to_data(value: Value | None, key: Key) -> Any:
             log.warning(
                 "this release cannot load cached %r, so it is a miss: %s", to_id(key), cause
             )
-        return MISSING
+        return default
 
 
 def to_expiry(ttl: Lifetime) -> float | None:

@@ -63,8 +63,6 @@ class PipeLink(Link):
         os.close(board)
         self.stamps = self._stamps = self._board.stamps
         self._seen = self._stamps.tolist()
-        self._readable = select.poll()
-        self._readable.register(self._channel, select.POLLIN)
         while self._loading:
             self._read(self.timeout)
         self._sync()
@@ -193,14 +191,14 @@ class PipeLink(Link):
     def _read(self, timeout: float) -> bool:
         """Apply what is in the pipe. With a timeout, insist that there is something."""
         try:
-            if timeout and not self._readable.poll(max(timeout, 0) * 1000):
+            if timeout and not self._channel.wait(timeout):
                 raise self._unavailable()
             arrived = self._channel.fill()
         except EOFError:
             self._replica.lose(self)
             raise self._unavailable("it has ended") from None
-        while delivery := self._channel.pop():
-            message = delivery[0]
+        while self._channel.inbox:
+            message = self._channel.pop()[0]
             if type(message) is wire.Answer:
                 if message.ticket in self._answers:
                     self._answers[message.ticket] = message

@@ -6,15 +6,17 @@ snapshot when it reads again.
 
 import array
 import asyncio
+import bisect
 import itertools
 import logging
+import operator
 import os
 import socket
 import time
 from collections.abc import Callable, Iterator
 
 from rollcluster.cache.board import ALL, MASTER_SEAT, SEATS, Board
-from rollcluster.cache.ledger import Ledger
+from rollcluster.cache.ledger import Ledger, Shelf
 from rollcluster.settings import MB
 from rollcluster.wire import cache as wire
 from rollcluster.wire.channel import Message, frame
@@ -26,6 +28,7 @@ MAX_LAG = 2 * wire.MAX_VALUE_SIZE
 MAX_CREDIT = 256 * 1024
 RELAY_DELAY = 0.001  # gathers changes into batches; a reader that needs one sooner asks
 _REQUESTS_PER_TURN = 512
+_PART_ENTRIES = 2048
 _PART_SIZE = 256 * 1024
 
 
@@ -62,6 +65,7 @@ class Relay:
         self._stamp = 0
         self._position = 0
         self._published = 0
+        self._relayed = 0.0
         self._changes: list[wire.Change] = []
         self._timer: asyncio.TimerHandle | None = None
         self._seats: dict[int, Subscriber] = {}
@@ -170,19 +174,22 @@ class Relay:
             self._stamps[wire.bucket(change[1])] = self._stamps[ALL] = stamp
 
     def _answer(self, to: Subscriber, answer: wire.Answer, after_changes: bool = False) -> None:
-        data = _AnswerFrame(frame(answer))
         if after_changes and (to.cut_off or to.snapshot):
-            to.held.append(data)
-        elif not to.peer.closed:
-            to.peer.queue(data)
+            to.held.append(_AnswerFrame(frame(answer)))
+        elif not to.peer.unsent:
+            to.peer.send(answer)
+        else:
+            to.peer.queue(_AnswerFrame(frame(answer)))
             to.peer.flush()
 
     def _relay_soon(self) -> None:
         if self._timer is None and (self._changes or self._published != self._position):
-            self._timer = self._loop.call_later(RELAY_DELAY, self._relay)
+            # After a quiet spell a change goes out at once; only a stream of them is batched.
+            rest = self._relayed + RELAY_DELAY - time.monotonic()
+            self._timer = self._loop.call_later(RELAY_DELAY if rest > 0 else 0, self._relay)
 
     def _relay(self) -> None:
-        self._timer = None
+        self._timer, self._relayed = None, time.monotonic()
         self._publish()
         for subscriber in list(self._seats.values()):
             subscriber.peer.flush()
@@ -235,19 +242,7 @@ class Relay:
     def _snapshot(self) -> Iterator[Message]:
         yield wire.SnapshotBegins()
         for shelf in list(self.ledger.shelves.values()):
-            part, size = wire.SnapshotPart(shelf.name, {}, {}), 0
-            for key in list(shelf.entries):
-                if (entry := shelf.entries.get(key)) is None:
-                    continue
-                if isinstance(entry, tuple):
-                    part.expiring[key] = entry
-                else:
-                    part.lasting[key] = entry
-                size += wire.cost(key, entry)
-                if size > _PART_SIZE:
-                    yield part
-                    part, size = wire.SnapshotPart(shelf.name, {}, {}), 0
-            yield part
+            yield from _parts(shelf)
         yield wire.SnapshotEnds(self._position)
 
     def _leave(self, subscriber: Subscriber) -> None:
@@ -262,6 +257,18 @@ class Relay:
             self._board.counters[subscriber.seat] = subscriber.received
             self.ledger.reserved -= subscriber.credit
             del self._seats[subscriber.seat]
+
+
+def _parts(shelf: Shelf) -> Iterator[wire.SnapshotPart]:
+    """Each part has its keys' entries as they are when it is asked for. The loops run in C."""
+    all_keys, start = list(shelf.entries), 0
+    while keys := all_keys[start : start + _PART_ENTRIES]:
+        entries = list(map(shelf.entries.get, keys))
+        values = [e[0] if type(e) is tuple else e for e in entries] if shelf.due else entries
+        sizes = list(itertools.accumulate(map(operator.length_hint, values)))
+        count = bisect.bisect(sizes, _PART_SIZE) + 1
+        start += min(count, len(keys))
+        yield wire.SnapshotPart(shelf.name, keys[:count], entries[:count], bool(shelf.due))
 
 
 def _read_and_close(descriptor: bytes) -> bytes:

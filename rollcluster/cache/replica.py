@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -106,8 +106,15 @@ class Replica:
         if isinstance(message, wire.SnapshotBegins) or self._loading is None:
             self._loading = defaultdict(Table)
         elif isinstance(message, wire.SnapshotPart):
-            self._loading[message.store].entries.update(message.lasting)
-            self._loading[message.store].entries.update(message.expiring)
+            entries: Any = message.entries
+            pairs: Iterable[Any] = zip(
+                message.keys,
+                map(wire.restored, entries) if message.has_lifetimes else entries,
+                strict=True,
+            )
+            if None in entries:
+                pairs = (pair for pair in pairs if pair[1] is not None)
+            self._loading[message.store].entries.update(pairs)
         else:
             with self._applying:
                 for store in {*self.tables, *self._loading}:

@@ -57,10 +57,8 @@ class Store:
         entry = self._table.entries.get(key)
         if type(entry) is str or type(entry) is int:
             return entry
-        if type(entry) is not bytes:
-            entry = wire.live(entry, time.monotonic())
-        data = to_data(entry, key)
-        return default if data is MISSING else data
+        value = entry if type(entry) is bytes else wire.live(entry, time.monotonic())
+        return to_data(value, key, default)
 
     def save(self, id: Id, data: T, ttl: Lifetime = None) -> T:
         """Store a copy of `data` for every worker, and return `data`."""

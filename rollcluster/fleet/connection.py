@@ -53,7 +53,8 @@ class Connection:
             for server in random.sample(sorted(self.servers), len(self.servers)):
                 await self._use(server, session)
             if not self.tried.is_set():
-                log.warning("cannot reach NATS (%s); serving alone until it answers", self.problem)
+                remedy = "check the secret and the address"  # a refusal may look like a mere reset
+                log.warning("cannot reach NATS (%s), so serving alone; %s", self.problem, remedy)
                 self.tried.set()
             await asyncio.sleep(_RETRY_AFTER)
 
@@ -62,8 +63,6 @@ class Connection:
     ) -> None:
         async def note(error: Exception) -> None:
             self.problem = f"{address}: {str(error) or 'no answer'}"
-            if isinstance(error, ConnectionResetError):  # how a refusal looks under TLS
-                self.problem += "; if that goes on, check the secret or the login"
 
         async def learn() -> None:
             self.servers |= {

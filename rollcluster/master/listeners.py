@@ -9,7 +9,10 @@ from contextlib import ExitStack, suppress
 from rollcluster.errors import ConfigError
 from rollcluster.master import systemd
 from rollcluster.settings import Settings
+from rollcluster.wire.channel import MAX_FDS
 from rollcluster.worker.process import group_id
+
+MAX_LISTENERS = MAX_FDS - 2  # a new worker gets them in one message, with two more descriptors
 
 
 def open_listeners(settings: Settings, cleanup: ExitStack) -> list[socket.socket]:
@@ -17,6 +20,8 @@ def open_listeners(settings: Settings, cleanup: ExitStack) -> list[socket.socket
         listen(address, cleanup, settings.backlog, settings.socket_mode, settings.socket_group)
         for address in settings.bind
     ]
+    if len(listeners) > MAX_LISTENERS:
+        raise ConfigError(f"there are {len(listeners)} addresses; give up to {MAX_LISTENERS}")
     for listener in listeners:
         listener.setblocking(False)
         if listener.family != socket.AF_UNIX:

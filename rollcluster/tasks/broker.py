@@ -35,7 +35,7 @@ class Broker:
     def submit(self, job: Job) -> None:
         name = job.work.task.partition(".")[0]
         dispatcher = self.dispatchers.get(name)
-        if not (dispatcher and any(runner.suits(job) for runner in dispatcher.runners)):
+        if not (dispatcher and dispatcher.can_run(job)):
             if refusal := self._refusal(name, job.host):
                 job.is_over, refusal.id = True, job.work.id
                 job.reply(refusal)
@@ -43,7 +43,7 @@ class Broker:
             dispatcher = self.dispatchers[name]
         if job.work.key is not None:
             job.host = self._host_for(job.work.key, name)
-        dispatcher.submit(job)
+        dispatcher.submit(job, time.monotonic())
         self.pump(dispatcher)
 
     def cancel(self, job: Job) -> None:
@@ -51,13 +51,13 @@ class Broker:
             self.dispatchers[job.work.task.partition(".")[0]].end(job)
 
     def pump(self, dispatcher: Dispatcher) -> None:
-        def reconsider() -> None:
-            self._reconsidering.remove(dispatcher)
-            self.pump(dispatcher)
-
         if dispatcher.pump(time.monotonic()) and dispatcher not in self._reconsidering:
             self._reconsidering.add(dispatcher)  # the faster runner may turn out late
-            self._loop.call_later(_RECONSIDER_AFTER, reconsider)
+            self._loop.call_later(_RECONSIDER_AFTER, self._reconsider, dispatcher)
+
+    def _reconsider(self, dispatcher: Dispatcher) -> None:
+        self._reconsidering.remove(dispatcher)
+        self.pump(dispatcher)
 
     def tick(self) -> None:
         for name, dispatcher in self.dispatchers.items():

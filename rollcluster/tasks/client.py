@@ -3,10 +3,11 @@
 import asyncio
 import itertools
 import math
+import operator
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from rollcluster import errors
@@ -14,7 +15,7 @@ from rollcluster.tasks import inline
 from rollcluster.tasks.registry import Codec, codec_named, timed_out, too_large
 from rollcluster.wire import dial
 from rollcluster.wire import tasks as wire
-from rollcluster.wire.channel import Channel
+from rollcluster.wire.channel import Channel, Message
 from rollcluster.wire.peer import Peer
 
 Progress = Callable[[int, int], object]
@@ -22,6 +23,7 @@ Key = str | int | None
 
 runs_inline = False  # set by the pytest fixture
 
+_START = operator.attrgetter("start")
 _LONGEST_TIMER = 1e8
 _MASTER_LOST = wire.Fault(0, "WorkerLost", "the cluster's master has gone; see its log")
 
@@ -114,10 +116,7 @@ class _Job:
         if runs_inline:
             return self._run_inline(None)
         if self._encode(_codecs.get(self._service) or self._ask_for_codec()):
-            with self._connection() as channel:
-                channel.send(self._work)
-                while not self._take(channel.receive(self._work.deadline - time.monotonic())[0]):
-                    pass
+            self._converse(self._work, self._take)
         return self._results()
 
     async def arun(self) -> list[Any]:
@@ -156,14 +155,16 @@ class _Job:
                 self._take(answer)
         return self._results()
 
-    @contextmanager
-    def _connection(self) -> Iterator[Channel]:
+    def _converse(self, question: Message, take: Callable[[Any], bool]) -> Any:
+        """Ask on a connection of our own, and return the answer that `take` says is the last."""
         try:
             channel = _idle.pop()
         except IndexError:
             channel = Channel(dial.dial(), wire.to_caller)
         try:
-            yield channel
+            channel.send(question)
+            while not take(answer := channel.receive(self._work.deadline - time.monotonic())[0]):
+                pass
         except BaseException as error:
             channel.close()  # which cancels what has not started
             if type(error) is TimeoutError:
@@ -173,11 +174,10 @@ class _Job:
                 _raise_for(_MASTER_LOST)
             raise
         _idle.append(channel)
+        return answer
 
     def _ask_for_codec(self) -> Codec:
-        with self._connection() as channel:
-            channel.send(wire.Describe(self._service))
-            answer = channel.receive(self._work.deadline - time.monotonic())[0]
+        answer = self._converse(wire.Describe(self._service), lambda _: True)
         if isinstance(answer, wire.Fault):
             _raise_for(answer)
         return _codecs.setdefault(self._service, codec_named(answer.encoder, answer.decoder))
@@ -219,7 +219,7 @@ class _Job:
         return self._done == total
 
     def _results(self) -> list[Any]:
-        self._parts.sort(key=lambda part: part.start)
+        self._parts.sort(key=_START)
         try:
             return [self._codec.decode(data) for part in self._parts for data in part.results]
         except Exception as error:

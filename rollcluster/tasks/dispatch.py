@@ -7,7 +7,7 @@ worker, or another host with all its workers, which splits what it gets again.
 
 import itertools
 import math
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -35,7 +35,7 @@ class Job:
         self.reply = reply
         self.host = host  # where it must run: "" for here, None for anywhere
         self.size = sum(map(len, work.pieces or ()))
-        self.spans = deque([range(work.start, work.stop)])  # free for any runner
+        self.spans = [range(work.start, work.stop)]  # free for any runner; the last goes first
         self.shares: dict[Runner, range] = {}
         self.is_split = work.stop - work.start == 1
         self.unanswered = work.stop - work.start
@@ -47,7 +47,7 @@ class Job:
         return sum(map(len, self.spans))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Runner:
     name: str
     performance: Index  # of each of its workers
@@ -68,21 +68,22 @@ class Runner:
     def rank(self) -> tuple[str, int]:
         return self.host, self.number
 
+    def is_due_for_measuring(self, now: float) -> bool:
+        """One that once looked slow would otherwise never get the chance to look better."""
+        return now - self.last_started > REMEASURE_AFTER and not self.performance.enforced
+
     def suits(self, job: Job) -> bool:
         return self.is_open and job.task in self.tasks and job.host in (None, self.host)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Run:
     job: Job
     runner: Runner
     span: range
     began: float
-    expected: float
-
-    @property
-    def lanes(self) -> int:
-        return min(len(self.span), self.runner.width)
+    expected: float = 0
+    lanes: int = 0  # how many of the runner's workers it takes
 
     def work(self, id: int) -> Submit:
         whole, span = self.job.work, self.span
@@ -109,7 +110,19 @@ class Dispatcher:
             known = self.resources.get(name, Index())
             self.resources[name] = known.or_new(spec.resource, spec.enforce_resource)
 
-    def submit(self, job: Job) -> None:
+    def can_run(self, job: Job) -> bool:
+        for runner in self.runners:  # noqa: SIM110 (a generator costs each call a microsecond)
+            if runner.suits(job):
+                return True
+        return False
+
+    def submit(self, job: Job, now: float) -> None:
+        if not self.queue and job.unanswered == 1 and now < job.work.deadline:
+            # The usual case, and what `pump` would do after a detour through the queue.
+            runner = self._best_free_runner(now)
+            if runner and runner.suits(job) and not self._faster_will_do(runner, job, now):
+                self._launch(runner, job, job.spans.pop(), now)
+                return
         if len(self.queue) >= MAX_QUEUED or self._queued_size + job.size > MAX_QUEUED_SIZE:
             text = f"{len(self.queue)} calls wait for {job.work.task}; call less, or add workers"
             self.end(job, Fault(0, "QueueFull", text))
@@ -124,17 +137,18 @@ class Dispatcher:
 
     def finish(self, run: Run, parts: Sequence[Part], seconds: float) -> None:
         """A run has ended well, with the first of its pieces done or all of them."""
-        job, runner = run.job, self._vacate(run)
-        done = sum(part.stop - part.start for part in parts)
+        job, runner, done = run.job, run.runner, 0
+        for part in parts:
+            done += part.stop - part.start
+            if not job.is_over:
+                job.unanswered -= part.stop - part.start
+                job.is_over, part.id = not job.unanswered, job.work.id
+                job.reply(part)
+        self._vacate(run)
         rounds = -(-done // runner.width)
         self.estimates.learn(self.resources[job.task], runner.performance, seconds, rounds)
         if not job.is_over:
-            job.unanswered -= done
-            job.is_over = not job.unanswered
             self._give_back(job, runner, run.span[done:])
-            for part in parts:
-                part.id = job.work.id
-                job.reply(part)
 
     def fail(self, run: Run, fault: Fault) -> None:
         job, runner = run.job, self._vacate(run)
@@ -174,21 +188,26 @@ class Dispatcher:
 
     def pump(self, now: float) -> bool:
         """Start what should start, and say whether a free runner was held back."""
-        if not self.queue:
-            return False
         held_back = False
-        free = [runner for runner in self.runners if runner.is_open and runner.used < runner.width]
-        free.sort(key=lambda runner: -runner.performance.value)
-        if len(free) > 1 and not (idlest := min(free, key=_last_started)).performance.enforced:
-            # One that once looked slow would otherwise never be measured again.
-            free.sort(key=lambda r: r is not idlest or now - r.last_started < REMEASURE_AFTER)
-        for runner in free:
-            while runner.used < runner.width and (job := self._next_job(runner, now)):
-                if runner not in job.shares and self._faster_will_do(runner, job, now):
-                    held_back = True
-                    break
+        passed: list[Runner] = []
+        while self.queue and (runner := self._best_free_runner(now, passed)):
+            job = self._next_job(runner, now)
+            if job and (runner in job.shares or not self._faster_will_do(runner, job, now)):
                 self._start(runner, job, now)
+            else:
+                passed.append(runner)
+                held_back |= bool(job)
         return held_back
+
+    def _best_free_runner(self, now: float, passed: Sequence[Runner] = ()) -> Runner | None:
+        best = None
+        for runner in self.runners:
+            if runner.is_open and runner.used < runner.width and runner not in passed:
+                if runner.is_due_for_measuring(now):
+                    return runner
+                if best is None or runner.performance.value > best.performance.value:
+                    best = runner
+        return best
 
     def _next_job(self, runner: Runner, now: float) -> Job | None:
         expired, found = [], None
@@ -221,7 +240,7 @@ class Dispatcher:
         speed, cost = runner.performance.value, self._cost(job)
         if cost / speed < WORTH_WAITING or not self.resources[job.task].measured:
             return False
-        if not runner.performance.enforced and now - runner.last_started > REMEASURE_AFTER:
+        if runner.is_due_for_measuring(now):
             return False
         waits = {
             r: _wait(r, now) for r in self.runners if r.performance.value > speed and r.suits(job)
@@ -237,24 +256,27 @@ class Dispatcher:
 
     def _start(self, runner: Runner, job: Job, now: float) -> None:
         is_share = runner in job.shares
-        source = job.shares.pop(runner) if is_share else job.spans.popleft()
+        source = job.shares.pop(runner) if is_share else job.spans.pop()
         count = 1 if len(source) == 1 else self._run_length(runner, job, source, is_share)
         if rest := source[count:]:
             if is_share:
                 job.shares[runner] = rest
             else:
-                job.spans.appendleft(rest)
+                job.spans.append(rest)
         if job.spans or job.shares:
             self.queue.move_to_end(job)  # so that a long map does not starve calls
         else:
             self._dequeue(job)
-        span = source[:count]
-        expected = self._cost(job) * -(-len(span) // runner.width) / runner.performance.value
-        run = Run(job, runner, span, now, expected)
+        self._launch(runner, job, source[:count], now)
+
+    def _launch(self, runner: Runner, job: Job, span: range, now: float) -> None:
+        run = Run(job, runner, span, now)
+        runner.start(run)  # first, so that the rest is done while the worker wakes
+        run.lanes = min(len(span), runner.width)
+        run.expected = self._cost(job) * -(-len(span) // runner.width) / runner.performance.value
         runner.runs.append(run)
         runner.used += run.lanes
         runner.last_started = now
-        runner.start(run)
 
     def _run_length(self, runner: Runner, job: Job, source: range, is_share: bool) -> int:
         pieces = job.work.pieces
@@ -288,7 +310,7 @@ class Dispatcher:
                 job.shares[runner] = range(span.start, share.stop)
                 span = span[:0]
         if span:
-            job.spans.appendleft(span)
+            job.spans.append(span)
         self._enqueue(job)
 
     def _refuse_if_unknown(self, job: Job) -> bool:
@@ -313,10 +335,6 @@ class Dispatcher:
         if job in self.queue:
             del self.queue[job]
             self._queued_size -= job.size
-
-
-def _last_started(runner: Runner) -> float:
-    return runner.last_started
 
 
 def _wait(runner: Runner, now: float) -> float:

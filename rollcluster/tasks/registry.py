@@ -9,6 +9,8 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, overload
 
+import msgspec
+
 from rollcluster.config.fields import suggest
 from rollcluster.errors import ConfigError
 from rollcluster.settings import MB, Service
@@ -61,15 +63,9 @@ class Codec(NamedTuple):
     decode: Callable[[bytes], Any]
 
 
-def _encode_json(value: Any) -> bytes:
-    return json.dumps(value).encode()
-
-
-def _decode_json(data: bytes) -> Any:
-    return json.loads(data.decode())
-
-
-JSON = Codec(_encode_json, _decode_json)
+# The standard encoder refuses bytes and NaN, which msgspec's would turn into something else.
+_to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+JSON = Codec(lambda value: _to_json(value).encode(), msgspec.json.Decoder().decode)
 
 
 @functools.cache
@@ -120,7 +116,7 @@ class Tasks:
                 if time.monotonic() >= work.deadline:
                     return timed_out(work)
                 result = function(*arguments)
-                data = codec.encode(wait(result) if inspect.isawaitable(result) else result)
+                data = codec.encode(wait(result) if hasattr(result, "__await__") else result)
                 if len(data) > wire.MAX_PAYLOAD:
                     return too_large(work, "a result", len(data))
                 part.results.append(data)

@@ -133,8 +133,9 @@ class SnapshotBegins(Message):
 
 class SnapshotPart(Message):
     store: str
-    lasting: dict[Key, Value]
-    expiring: dict[Key, tuple[Value, float]]
+    keys: list[Key]
+    entries: list[Entry | None]  # None for a key that was deleted meanwhile
+    has_lifetimes: bool
 
 
 class SnapshotEnds(Message):

@@ -20,10 +20,14 @@ import msgspec
 
 MAX_FDS = 64
 _HEADER = struct.Struct("<I?")
-_READ_SIZE = 64 * 1024
-_FD_SPACE = socket.CMSG_SPACE(4 * 253)  # the kernel's own limit for one message
+_HEADER_SIZE = _HEADER.size
+_LONGEST_POLL = 2**31 - 1
+_READ_SIZE = 120 * 1024  # below the size at which malloc turns to mmap
+_FD_SPACE = socket.CMSG_SPACE(4 * MAX_FDS)
 # Plain integers, because operations on the enum cost more than the system call.
-_READ_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC)
+_READ_FLAGS = int(socket.MSG_CMSG_CLOEXEC)
+_DONT_WAIT = int(socket.MSG_DONTWAIT)
+_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _TRUNCATED = int(socket.MSG_CTRUNC)
 
 Decoder = msgspec.msgpack.Decoder[Any]
@@ -52,7 +56,9 @@ def close_all(fds: Iterable[int]) -> None:
 def wait_for(fd: int, event: int, timeout: float | None) -> bool:
     poller = select.poll()
     poller.register(fd, event)
-    return bool(poller.poll(None if timeout is None else min(max(timeout, 0) * 1000, 2**31 - 1)))
+    return bool(
+        poller.poll(None if timeout is None else min(max(timeout, 0) * 1000, _LONGEST_POLL))
+    )
 
 
 class Channel:
@@ -63,16 +69,20 @@ class Channel:
         sock.set_inheritable(False)
         self.sock = sock
         self.decoder = decoder
+        self.inbox: deque[tuple[bytes | bytearray, Sequence[int]]] = deque()
         self._sending = threading.RLock()
-        self._buffer = bytearray()
-        self._missing = 0
+        self._partial = bytearray()
         self._fd_sets: deque[Sequence[int]] = deque()
+        self._readable = select.poll()
+        self._readable.register(sock, select.POLLIN)
 
     def fileno(self) -> int:
         return self.sock.fileno()
 
     def close(self) -> None:
         self.sock.close()
+        while self.inbox:
+            close_all(self.inbox.pop()[1])
         while self._fd_sets:
             close_all(self._fd_sets.pop())
 
@@ -80,24 +90,26 @@ class Channel:
         data = frame(message, bool(fds))
         with self._sending:
             if fds:
-                data = data[self.sock.sendmsg([data], rights(fds), socket.MSG_NOSIGNAL) :]
+                data = data[self.sock.sendmsg([data], rights(fds), _NO_SIGNAL) :]
             if data:
-                self.sock.sendall(data, socket.MSG_NOSIGNAL)
+                self.sock.sendall(data, _NO_SIGNAL)
 
     def receive(self, timeout: float = math.inf) -> Delivery:
         """Wait for the next message. Raises TimeoutError, or EOFError if the other end is gone."""
         deadline = time.monotonic() + timeout
-        while (delivery := self.pop()) is None:
-            if not wait_for(self.fileno(), select.POLLIN, deadline - time.monotonic()):
+        while not self.inbox:
+            if timeout < math.inf and not self.wait(deadline - time.monotonic()):
                 raise TimeoutError
-            self.fill()
-        return delivery
+            self.fill(_READ_FLAGS)
+        return self.pop()
 
-    def fill(self) -> bool:
-        """Read what has arrived, without waiting, and say whether there was anything."""
+    def wait(self, timeout: float) -> bool:
+        return bool(self._readable.poll(min(max(timeout, 0) * 1000, _LONGEST_POLL)))
+
+    def fill(self, flags: int = _READ_FLAGS | _DONT_WAIT) -> bool:
+        """Read what has arrived, by default without waiting, and say whether there was anything."""
         try:
-            size = max(_READ_SIZE, min(self._missing, 16 * _READ_SIZE))
-            data, ancillary, flags, _ = self.sock.recvmsg(size, _FD_SPACE, _READ_FLAGS)
+            data, ancillary, flags, _ = self.sock.recvmsg(_READ_SIZE, _FD_SPACE, flags)
         except BlockingIOError:
             return False
         except ConnectionError:
@@ -107,19 +119,25 @@ class Channel:
         if ancillary or flags & _TRUNCATED:
             # At the limit of open files the set comes short, or empty. Receivers count it.
             self._fd_sets.append(array.array("i", ancillary[0][2] if ancillary else b"").tolist())
-        self._buffer += data
+        if self._partial:
+            self._partial += data
+            del self._partial[: self._split(self._partial)]
+        elif (used := self._split(data)) < len(data):
+            self._partial += data[used:]
         return True
 
-    def pop(self) -> Delivery | None:
-        """The next message that has been read whole, if any."""
-        buffer = self._buffer
-        if len(buffer) < _HEADER.size:
-            return None
-        length, with_fds = _HEADER.unpack_from(buffer)
-        end = _HEADER.size + length
-        self._missing = end - len(buffer)
-        if self._missing > 0:
-            return None
-        body = buffer[_HEADER.size : end]
-        del buffer[:end]
-        return self.decoder.decode(body), self._fd_sets.popleft() if with_fds else ()
+    def pop(self) -> Delivery:
+        """The first message of the inbox. Decoding waits until now, as the decoder may change."""
+        body, fds = self.inbox.popleft()
+        return self.decoder.decode(body), fds
+
+    def _split(self, data: bytes | bytearray) -> int:
+        """Move the whole frames to the inbox, and return their size."""
+        start, size = 0, len(data)
+        while (body := start + _HEADER_SIZE) <= size:
+            length, with_fds = _HEADER.unpack_from(data, start)
+            if body + length > size:
+                break
+            start = body + length
+            self.inbox.append((data[body:start], self._fd_sets.popleft() if with_fds else ()))
+        return start

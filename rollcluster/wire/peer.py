@@ -43,9 +43,17 @@ class Peer:
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         """Send as soon as the socket allows. The caller keeps its descriptors."""
-        if not self.closed:
-            self.queue(frame(message, bool(fds)), [os.dup(fd) for fd in fds] if fds else ())
-            self.flush()
+        if self.closed:
+            return
+        data = frame(message, bool(fds))
+        if not fds and not self._outbox:
+            try:
+                if not (data := data[self.channel.sock.send(data, _SEND_FLAGS) :]):
+                    return
+            except OSError:
+                pass  # `_write` deals with it
+        self.queue(data, [os.dup(fd) for fd in fds])
+        self.flush()
 
     def queue(self, data: bytes, fds: Sequence[int] = ()) -> None:
         self._outbox.append((data, fds))
@@ -69,8 +77,8 @@ class Peer:
         except EOFError:
             self.close()
             return False
-        while not self.closed and (delivery := self.channel.pop()):
-            self.on_message(*delivery)
+        while self.channel.inbox:
+            self.on_message(*self.channel.pop())
         return True
 
     def close(self) -> None:

@@ -159,8 +159,8 @@ class Life:
 
     def _read_orders(self) -> None:
         while self._channel.fill():
-            while delivery := self._channel.pop():
-                self._obey(*delivery)
+            while self._channel.inbox:
+                self._obey(*self._channel.pop())
 
     def _obey(self, order: Message, fds: Sequence[int]) -> None:
         engine = self.engine

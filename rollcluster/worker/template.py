@@ -123,8 +123,8 @@ class Template:
         for fd in woken, self.channel.fileno():
             poller.register(fd, select.POLLIN)
         while True:
-            while delivery := self.channel.pop():
-                assignment, fds = delivery
+            while self.channel.inbox:
+                assignment, fds = self.channel.pop()
                 if (pid := forkcheck.fork()) == 0:
                     signal.set_wakeup_fd(-1)
                     signal.signal(signal.SIGCHLD, apps_handler or signal.SIG_DFL)

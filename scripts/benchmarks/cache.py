@@ -17,7 +17,7 @@ from scripts.benchmarks.servers import (
 from scripts.benchmarks.sheet import OURS, peers
 from tests.support.site import until
 
-CACHES = [OURS, "Redis", "LMDB", "diskcache", "UltraDict", "Manager"]
+CACHES = [OURS, "Redis", "LMDB", "diskcache", "UltraDict", "Manager", "(plain dict)"]
 WORKLOADS = [
     ("small string", 1000),
     ("small string", 1_000_000),

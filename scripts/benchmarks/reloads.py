@@ -12,7 +12,7 @@ from tests.support.traffic import Traffic
 TABLE = "Heavy app, 4 workers"
 SWITCH, SLOWEST, LOST = "only new code after (s)", "slowest request (ms)", "lost"
 MEMORY, FIRST, RETURN = "PSS (MiB)", "first answer (s)", "killed worker back (ms)"
-IMPORT = "Cold import of the app (s)"
+IMPORT, COMMAND = "Cold import of the app (s)", "python -c 'import heavy'"
 SERVERS = [
     (OURS, "asgi"),
     ("uvicorn", "asgi"),
@@ -27,7 +27,7 @@ def measure(sheet):
     with new_site() as site:
         site.write("version.py", "VERSION = 1")
         _import_seconds(site)  # fills the bytecode cache
-        sheet.add(IMPORT, "python -c 'import heavy'", "idle machine", _import_seconds(site))
+        sheet.add(IMPORT, COMMAND, "idle machine", _import_seconds(site))
         for server, interface in SERVERS:
             row = f"{server} {interface.upper()}"
             site.write("version.py", "VERSION = 1")
@@ -36,6 +36,9 @@ def measure(sheet):
                 sheet.add(TABLE, row, FIRST, program.first_answer - began)
                 for column, value in _reload(site, program).items():
                     sheet.add(TABLE, row, column, value)
+                if row == f"{OURS} ASGI":
+                    with _traffic(program):
+                        sheet.add(IMPORT, COMMAND, "beside the traffic", _import_seconds(site))
             if server in (OURS, "gunicorn"):
                 with serving(site, server, f"heavy:{interface}", interface, 1) as program:
                     sheet.add(TABLE, row, RETURN, _kill_the_worker(program))
@@ -43,8 +46,12 @@ def measure(sheet):
 
 def _import_seconds(site):
     began = time.monotonic()
-    site.execute(sys.executable, "-c", "import heavy, os; os._exit(0)").check_returncode()
+    site.spawn(sys.executable, "-c", "import heavy, os; os._exit(0)").process.wait()
     return time.monotonic() - began
+
+
+def _traffic(program):
+    return Traffic(program.port, busy=4, pausing=16, reconnecting=8, path="/")
 
 
 def _reload(site, program):
@@ -54,7 +61,7 @@ def _reload(site, program):
         last_old = max([last_old, *(a.received for a in fresh if a.version == 1)])
         return any(a.version == 22 and a.received > last_old + 2 for a in fresh)
 
-    with Traffic(program.port, busy=4, pausing=16, reconnecting=8, path="/") as traffic:
+    with _traffic(program) as traffic:
         traffic.wait_for(2000)
         site.write("version.py", "VERSION = 22")
         last_old = began = time.monotonic()

@@ -49,7 +49,8 @@ class Sheet:
 
 
 def peers(values):
-    return [value for name, value in values.items() if not name.startswith(OURS)]
+    """Names in brackets are points of reference."""
+    return [value for name, value in values.items() if not name.startswith((OURS, "("))]
 
 
 def _cell(samples):

@@ -123,6 +123,20 @@ class Manager:
         self.dict.update(dict.fromkeys(keys, value))
 
 
+class PlainDict(Rollcluster):
+    """No peer, as nothing is shared or copied. It shows what the lookup alone costs."""
+
+    incr = save = None
+
+    def __init__(self, value):
+        self.dict = {}
+        self.get, self.close = self.dict.get, self.dict.clear
+
+    def fill(self, keys, value):
+        data = pickle.dumps(value)
+        self.dict.update((key, pickle.loads(data)) for key in keys)
+
+
 CACHES = {
     "rollcluster": Rollcluster,
     "Redis": Redis,
@@ -130,6 +144,7 @@ CACHES = {
     "diskcache": Diskcache,
     "UltraDict": Ultradict,
     "Manager": Manager,
+    "(plain dict)": PlainDict,
 }
 state = {}
 
