@@ -6,40 +6,40 @@ if TYPE_CHECKING:
     from rollcluster import cache_sync as cache_sync
     from rollcluster import worker as worker
     from rollcluster.config.conf import conf as conf
-    from rollcluster.fleet.locator import locate as locate
-    from rollcluster.fleet.locator import nodes as nodes
-    from rollcluster.fleet.locator import register as register
-    from rollcluster.fleet.locator import ring as ring
-    from rollcluster.fleet.locator import unregister as unregister
-    from rollcluster.fleet.ring import Ring as Ring
+    from rollcluster.hashring import Ring as Ring
     from rollcluster.hooks import before_release as before_release
     from rollcluster.hooks import on_drain as on_drain
     from rollcluster.hooks import on_worker_start as on_worker_start
     from rollcluster.hooks import on_worker_stop as on_worker_stop
     from rollcluster.hooks import singleton as singleton
     from rollcluster.launch import start as start
+    from rollcluster.locator import locate as locate
+    from rollcluster.locator import nodes as nodes
+    from rollcluster.locator import register as register
+    from rollcluster.locator import ring as ring
+    from rollcluster.locator import unregister as unregister
+    from rollcluster.runtime.logs import LogHandler as LogHandler
+    from rollcluster.runtime.steering import reload as reload
+    from rollcluster.runtime.steering import reset_reload as reset_reload
     from rollcluster.tasks.client import acall as acall
     from rollcluster.tasks.client import amap as amap
     from rollcluster.tasks.client import call as call
     from rollcluster.tasks.client import map as map
     from rollcluster.tasks.registry import task as task
-    from rollcluster.worker.logs import LogHandler as LogHandler
-    from rollcluster.worker.steering import reload as reload
-    from rollcluster.worker.steering import reset_reload as reset_reload
 
 from rollcluster.errors import *  # noqa: E402, F403
 
 _SUBMODULES = ("cache_sync", "worker")
 _HOMES = {
     "config.conf": ("conf",),
-    "fleet.locator": ("locate", "nodes", "register", "ring", "unregister"),
-    "fleet.ring": ("Ring",),
+    "locator": ("locate", "nodes", "register", "ring", "unregister"),
+    "hashring": ("Ring",),
     "hooks": ("before_release", "on_drain", "on_worker_start", "on_worker_stop", "singleton"),
     "launch": ("start",),
     "tasks.client": ("acall", "amap", "call", "map"),
     "tasks.registry": ("task",),
-    "worker.logs": ("LogHandler",),
-    "worker.steering": ("reload", "reset_reload"),
+    "runtime.logs": ("LogHandler",),
+    "runtime.steering": ("reload", "reset_reload"),
 }
 
 if not TYPE_CHECKING:

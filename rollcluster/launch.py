@@ -17,12 +17,13 @@ from rollcluster.config.load import Layer, check, load
 from rollcluster.descriptors import open_fds
 from rollcluster.errors import ConfigError
 from rollcluster.hooks import Function
+from rollcluster.runtime import process
+from rollcluster.runtime.application import Application, accepts, from_factory
 from rollcluster.settings import Settings
 from rollcluster.wire import cache
 from rollcluster.wire.channel import encode
 from rollcluster.wire.messages import Launch
-from rollcluster.worker import forkcheck, process, template
-from rollcluster.worker.application import Application, accepts, from_factory
+from rollcluster.worker import forkcheck, template
 
 
 def start(
@@ -122,7 +123,7 @@ def _exec_master(launch: Launch, environ: Mapping[str, str], pid: int, channel: 
     description = os.memfd_create("rollcluster-launch", 0)
     os.write(description, encode(launch))
     os.set_inheritable(channel, True)
-    command = [sys.executable, "-P", "-m", "rollcluster.master", description, pid, channel]
+    command = [sys.executable, "-P", "-m", "rollcluster.main", description, pid, channel]
     os.chdir(launch.directory)
     os.execve(sys.executable, list(map(str, command)), environ)
 

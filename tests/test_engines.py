@@ -196,6 +196,14 @@ def test_a_request_behind_a_slow_one_moves_to_a_free_worker(site, background):
     waiting.result()
 
 
+def test_busy_connections_even_out_with_no_failure(site, interface):
+    cluster = site.run(interface, workers=1)
+    with Traffic(cluster.port, busy=20, pausing=0, reconnecting=0) as traffic:
+        site.cli("scale", 2)
+        until(lambda: all(7 <= worker["connections"] <= 13 for worker in cluster.workers()))
+    traffic.assert_lossless(site)
+
+
 def test_silent_and_half_sent_requests_hold_no_thread(site, interface, raw):
     cluster = site.run(interface, workers=1)
     raw(cluster)

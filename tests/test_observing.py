@@ -1,14 +1,14 @@
 """Status, metrics and the dashboard."""
 
 import os
-import shutil
 import signal
 from collections import Counter
 
 import psutil
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.browser import dashboard
 from tests.support.site import COMMAND, Connection, until
 from tests.support.traffic import Traffic
 
@@ -93,26 +93,20 @@ def test_the_prometheus_recipe_through_recycles_and_a_kill(site):
 
 
 def test_the_dashboard_in_a_browser(site):
+    site.write("rollcluster.toml", "[services.jobs]\nmodule = 'jobs'\nworkers = 1")
     cluster = site.run("asgi", *ADMIN, "--name=shop")
     markup = "<img src=x onerror=\"document.title='hacked'\">"
-    with sync_playwright() as playwright, Traffic(cluster.port, busy=0):
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
-        )
-        login = {"username": "", "password": "chosen-by-hand"}
-        page = browser.new_context(http_credentials=login).new_page()
-        errors = []
-        page.on("pageerror", lambda error: errors.append(error))
-        expect.set_options(timeout=20_000)
-        page.goto(cluster.status()["admin"])
-        expect(page.locator("#workers tbody tr")).to_have_count(2)
+    expect.set_options(timeout=20_000)
+    with Traffic(cluster.port, busy=0), dashboard(cluster) as page:
+        expect(page.locator("#workers tbody tr")).to_have_count(3)
+        expect(page.locator("#services")).to_contain_text("stretch=2!")
         expect(page.locator("#scale")).to_contain_text("peak")
 
         site.deploy(2, "def in_factory(): worker.id and wait_for_note('never')")
         page.get_by_role("button", name="Reload").click()
         expect(page.locator("#rollouts")).to_contain_text("web 0 runs generation 2")
         expect(page.locator("#workers")).to_contain_text("booting")
-        expect(page.locator("progress")).to_have_attribute("value", "1")
+        expect(page.locator("progress")).to_have_attribute("value", "2")
         page.get_by_role("button", name="Reset").click()
         expect(page.locator("#rollouts")).to_contain_text("abandoned by a reset")
 
@@ -121,5 +115,3 @@ def test_the_dashboard_in_a_browser(site):
         expect(page.locator("#rollouts")).to_contain_text(markup)
         assert page.locator("img").count() == 0
         expect(page).to_have_title("shop: serving")
-        assert errors == []
-        browser.close()

@@ -52,6 +52,17 @@ def test_a_crash_loop_backs_off_shows_in_status_and_ends_with_a_reload(site):
     assert cluster.get()["version"] == 2
 
 
+def test_files_broken_in_place_harm_no_other_worker(site, preload):
+    cluster = site.run("wsgi", preload)
+    victim, survivor = cluster.pids()
+    site.deploy(2, "def broken(:")
+    os.kill(victim, signal.SIGKILL)
+    has_template = "auto" in preload
+    until(replaced(cluster, [victim]) if has_template else lambda: cluster.status()["problems"])
+    assert survivor in cluster.pids()
+    assert {each.get()["version"] for each in cluster.each_worker()} == {1}
+
+
 def test_all_workers_killed_at_once_return_with_their_ids(site, interface):
     cluster = site.run(interface, workers=4)
     old = cluster.pids()

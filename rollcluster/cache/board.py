@@ -5,7 +5,7 @@ that was never used before in the key's bucket and in the bucket for all keys. T
 again before it relays or answers a change, in case the writer has not got that far.
 
 So a reader that finds a stamp which it has already caught up with may read at once. Otherwise it
-notes the stamp, and adds up the counters. The sum is at least the number of requests sent, so a
+notes the stamps, and adds up the counters. The sum is at least the number of requests sent, so a
 replica that has applied that many requests has applied all that were sent.
 
 Every word has one purpose and is written whole, so there is no lock to die with a process.
@@ -14,6 +14,7 @@ Every word has one purpose and is written whole, so there is no lock to die with
 import mmap
 import os
 import threading
+from collections.abc import Sequence
 
 from rollcluster.wire.cache import BUCKETS
 
@@ -37,6 +38,9 @@ class Board:
         fd = os.memfd_create("rollcluster-board")
         os.ftruncate(fd, 8 * (BUCKETS + 1 + SEATS + 2))
         return fd
+
+    def copy_stamps(self) -> Sequence[int]:
+        return memoryview(bytes(self.stamps)).cast("Q")
 
     def is_covered_by(self, position: int) -> bool:
         """Whether a replica at `position` has all that was sent before any stamp seen so far."""

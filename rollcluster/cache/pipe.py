@@ -10,22 +10,25 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
 from rollcluster.cache.board import ALL, SEAT_SHIFT, Board
 from rollcluster.cache.link import Link, result_of
+from rollcluster.cache.listeners import Audience
 from rollcluster.errors import CacheUnavailable, NotRunning
 from rollcluster.wire import cache as wire
 from rollcluster.wire.channel import Channel, encode, rights, wait_for
 from rollcluster.wire.dial import dial
 
 _JOIN_TIMEOUT = 10
-_BACKGROUND_REST = 0.002  # keeps the background thread from fighting requests for the GIL
+# The background thread rests, or it would fight requests for the GIL. Only listeners need it soon.
+_REST, _REST_UNHEARD = 0.002, 0.02
 
 
 class Receiver(Protocol):
+    audience: Audience
     local_stores: set[str]
 
     def apply(self, changes: list[wire.Change]) -> None: ...
@@ -62,11 +65,11 @@ class PipeLink(Link):
         self._board = Board(board)
         os.close(board)
         self.stamps = self._stamps = self._board.stamps
-        self._seen = self._stamps.tolist()
+        self._seen: Sequence[int] = self._board.copy_stamps()
         while self._loading:
             self._read(self.timeout)
         self._sync()
-        self._note_current(self._seen[ALL])
+        self._note_current(self._seen)
         self._thread = threading.Thread(target=self._follow, name="rollcluster-cache", daemon=True)
         self._thread.start()
 
@@ -79,14 +82,10 @@ class PipeLink(Link):
                     "see `rollcluster status`"
                 )
         bucket = ALL if key is None else wire.bucket(key)
-        stamp = self._stamps[bucket]
-        if stamp == self._seen[bucket]:
-            return
-        overall = self._stamps[ALL]
-        if not self._board.is_covered_by(self._position):
+        if self._stamps[bucket] != self._seen[bucket] and not self._catch_up():
+            stamps = self._board.copy_stamps()
             self._sync()
-        self._seen[bucket] = stamp
-        self._note_current(overall)
+            self._note_current(stamps)
 
     def save(self, store: str, key: wire.Key, entry: wire.Entry) -> None:
         size = wire.cost(key, entry)
@@ -165,9 +164,21 @@ class PipeLink(Link):
                 return
         raise TimeoutError
 
-    def _note_current(self, stamp: int) -> None:
-        self._seen[ALL] = stamp
-        self.seen = -1 if self._awaits_fleet else stamp
+    def _catch_up(self) -> bool:
+        """Apply what has arrived, if no other thread is at it, and say whether that was all."""
+        stamps = self._board.copy_stamps()
+        if self._reading.acquire(blocking=False):
+            try:
+                self._read(0)
+            finally:
+                self._reading.release()
+        if is_current := self._board.is_covered_by(self._position):
+            self._note_current(stamps)
+        return is_current
+
+    def _note_current(self, stamps: Sequence[int]) -> None:
+        self._seen = stamps
+        self.seen = -1 if self._awaits_fleet else stamps[ALL]
 
     def _is_shared(self, store: str) -> bool:
         return self._in_fleet and store not in self._replica.local_stores
@@ -218,10 +229,8 @@ class PipeLink(Link):
             while wait_for(self._channel.fileno(), select.POLLIN, None):
                 while self._read_in_turn():
                     pass
-                overall = self._stamps[ALL]
-                if self._board.is_covered_by(self._position):
-                    self._note_current(overall)
-                time.sleep(_BACKGROUND_REST)
+                self._catch_up()
+                time.sleep(_REST if self._replica.audience.listeners else _REST_UNHEARD)
 
     def _read_in_turn(self) -> bool:
         with self._reading:

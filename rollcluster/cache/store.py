@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from pickle import loads
 from typing import Any, TypeVar, overload
 
 from rollcluster.cache.codec import (
@@ -57,8 +58,12 @@ class Store:
         entry = self._table.entries.get(key)
         if type(entry) is str or type(entry) is int:
             return entry
-        value = entry if type(entry) is bytes else wire.live(entry, time.monotonic())
-        return to_data(value, key, default)
+        if type(entry) is bytes:
+            try:
+                return loads(entry)  # what `to_data` would do, less a call
+            except Exception:
+                pass
+        return to_data(wire.live(entry, time.monotonic()), key, default)
 
     def save(self, id: Id, data: T, ttl: Lifetime = None) -> T:
         """Store a copy of `data` for every worker, and return `data`."""

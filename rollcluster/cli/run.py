@@ -34,7 +34,7 @@ def run(parser: argparse.ArgumentParser, words: list[str]) -> None:
     except OSError as error:
         raise ConfigError(f"cannot enter {directory}: {error.strerror}; correct chdir") from None
 
-    from rollcluster.master import main
+    from rollcluster import main
 
     main.run(launch)
 

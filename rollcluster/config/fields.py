@@ -77,9 +77,9 @@ class Field(NamedTuple):
 
 
 @functools.cache
-def fields() -> dict[str, Field]:
+def fields(definition: type[msgspec.Struct] = Settings) -> dict[str, Field]:
     found = {}
-    for info in msgspec.structs.fields(Settings):
+    for info in msgspec.structs.fields(definition):
         kind, *metas = get_args(info.type)
         *limits, about = metas
         found[info.name] = Field(

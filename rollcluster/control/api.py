@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from starlette.applications import Starlette
@@ -17,16 +17,13 @@ from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rollcluster.control import metrics, status
+from rollcluster.control.desk import Desk, status_of
 from rollcluster.errors import NotRunning, PayloadTooLarge, RollclusterError
-from rollcluster.master.journal import Entry
 from rollcluster.settings import Deadline
 from rollcluster.tasks.dispatch import Job
 from rollcluster.tasks.registry import timed_out
 from rollcluster.wire.messages import WEB
 from rollcluster.wire.tasks import MAX_PAYLOAD, Fault, Part, Submit
-
-if TYPE_CHECKING:
-    from rollcluster.control.server import ControlServer
 
 _READ_ONLY = ("/", "/status", "/traffic", "/metrics", "/hashring/nodes", "/hashring/nodes/get")
 _DASHBOARD = files(__package__).joinpath("dashboard.html").read_text(encoding="utf-8")
@@ -60,35 +57,33 @@ class Call(msgspec.Struct):
     key: str | None = None
 
 
-def create_api(server: "ControlServer") -> Starlette:
-    master = server.master
+def create_api(desk: Desk) -> Starlette:
+    master = desk.master
     supervisor = master.supervisor
 
     async def dashboard(_: Request) -> Response:
         return HTMLResponse(_DASHBOARD, headers=_HEADERS)
 
     async def prometheus(_: Request) -> Response:
-        text = metrics.render(await status.describe(master))
+        text = metrics.render(await status.describe(desk))
         return Response(text, media_type=metrics.CONTENT_TYPE)
 
     async def report(_: Request) -> Response:
-        return _json(await status.describe(master))
+        return _json(await status.describe(desk))
 
     async def traffic(_: Request) -> Response:
-        return _json(list(server.traffic))
+        return _json(list(desk.traffic))
 
     async def reload(request: Request) -> Response:
         everywhere = _is_set(request, "all")
-        entry = (
-            await master.need_fleet().steering.reload_all() if everywhere else supervisor.reload()
-        )
+        entry = await desk.fleet().steering.reload_all() if everywhere else supervisor.reload()
         if _is_set(request, "wait"):
             await entry.wait()
         return _json(entry.details(), status_of(entry))
 
     async def rollout(request: Request) -> Response:
         """With ?after=N, waits until there are more than N steps."""
-        whose = master.need_fleet().steering if _is_set(request, "all") else supervisor
+        whose = desk.fleet().steering if _is_set(request, "all") else supervisor
         entry = whose.journal.get(request.path_params["generation"])
         if entry is None:
             return _json({"error": "there is no record of that rollout"}, 404)
@@ -108,7 +103,7 @@ def create_api(server: "ControlServer") -> Starlette:
     async def switch_service(request: Request) -> Response:
         name, on = request.path_params["name"], request.url.path.endswith("/start")
         if _is_set(request, "all"):
-            return _json(await master.need_fleet().steering.switch_service(name, on))
+            return _json(await desk.fleet().steering.switch_service(name, on))
         supervisor.switch_service(name, on)
         return _json({"state": "starting" if on else "stopping"}, 202)
 
@@ -136,7 +131,7 @@ def create_api(server: "ControlServer") -> Starlette:
         return _json({"state": "stopping"}, 202)
 
     async def token(_: Request) -> Response:
-        return _json({"token": server.access.token(supervisor.settings)})
+        return _json({"token": desk.access.token(supervisor.settings)})
 
     async def refuse(_: Request, error: Exception) -> Response:
         unavailable = 503 if isinstance(error, NotRunning) else 400
@@ -161,10 +156,6 @@ def create_api(server: "ControlServer") -> Starlette:
         ],
         exception_handlers={RollclusterError: refuse, msgspec.DecodeError: refuse},
     )
-
-
-def status_of(entry: Entry) -> int:
-    return 202 if not entry.is_over else 500 if entry.failure else 200
 
 
 def with_token(api: ASGIApp, is_token: Callable[[str | None], bool]) -> ASGIApp:

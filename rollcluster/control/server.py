@@ -1,10 +1,8 @@
-"""Serves the control API on the master's loop, and answers the workers' control routes."""
+"""Serves the control API on the master's loop."""
 
 import asyncio
 import logging
 import socket
-import time
-from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING
@@ -12,69 +10,29 @@ from typing import TYPE_CHECKING
 import uvicorn
 from starlette.types import ASGIApp
 
-from rollcluster.background import spawn
-from rollcluster.control.access import Access
-from rollcluster.control.api import create_api, status_of, with_token
-from rollcluster.errors import NotRunning
-from rollcluster.wire.messages import Steer, Steered
-from rollcluster.wire.peer import Peer
+from rollcluster.control.api import create_api, with_token
+from rollcluster.control.desk import Desk
+from rollcluster.master.core import Master
+from rollcluster.wire.messages import Steer
 
 if TYPE_CHECKING:
-    from rollcluster.master.main import Master
-
-TRAFFIC_SECONDS = 300
+    from rollcluster.fleet.member import Member
 
 
-class ControlServer:
-    def __init__(self, master: "Master") -> None:
-        self.master = master
-        self.access = Access()
-        # Each second's time, requests and errors so far.
-        self.traffic: deque[tuple[float, int, int]] = deque(maxlen=TRAFFIC_SECONDS)
-
-    @asynccontextmanager
-    async def serving(
-        self, sockets: list[socket.socket], admin: socket.socket | None
-    ) -> AsyncIterator[None]:
-        logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
-        api = create_api(self)
-        async with AsyncExitStack() as stack:
-            await stack.enter_async_context(_serving(api, sockets))
-            if admin:
-                guarded = with_token(api, self._is_token)
-                await stack.enter_async_context(_serving(guarded, [admin]))
-            yield
-
-    def tick(self) -> None:
-        now, totals = time.time(), self.master.supervisor.totals
-        if not self.traffic or abs(now - self.traffic[-1][0]) > 0.9:
-            self.traffic.append((now, totals["requests"], totals["errors"]))
-
-    def steer(self, peer: Peer, steer: Steer) -> None:
-        async def answer() -> None:
-            try:
-                peer.send(await self._steer(steer))
-            except NotRunning as error:
-                peer.send(Steered(503, {"error": str(error)}))
-
-        spawn(answer())
-
-    async def _steer(self, steer: Steer) -> Steered:
-        supervisor, caller = self.master.supervisor, steer.caller
-        if caller and (refusal := await self.access.refusal(caller, supervisor.settings)):
-            return Steered(403, {"error": refusal})
-        if steer.action == "reset":
-            supervisor.reset()
-            return Steered(200, {"state": "reset"})
-        entry = supervisor.reload()
-        if steer.wait:
-            await entry.wait()
-        # A traceback can hold secrets, so a caller with no token learns only the outcome.
-        has_token = caller and self._is_token(caller.token)
-        return Steered(status_of(entry), entry.details() if has_token else entry.outcome())
-
-    def _is_token(self, offered: str | None) -> bool:
-        return self.access.is_token(offered, self.master.supervisor.settings)
+@asynccontextmanager
+async def serving_control(master: Master, member: "Member | None") -> AsyncIterator[None]:
+    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
+    desk, premises = Desk(master, member), master.premises
+    master.chores.append(desk.tick)
+    master.switchboard.handlers[Steer] = desk.steer
+    api = create_api(desk)
+    async with AsyncExitStack() as stack:
+        await stack.enter_async_context(_serving(api, premises.control_sockets))
+        if premises.admin:
+            await stack.enter_async_context(
+                _serving(with_token(api, desk.is_token), [premises.admin])
+            )
+        yield
 
 
 class _Server(uvicorn.Server):

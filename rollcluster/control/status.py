@@ -4,42 +4,41 @@ import asyncio
 import os
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import psutil
 
+from rollcluster.control.desk import Desk
 from rollcluster.master.roster import FREE_RESTARTS, Phase
 from rollcluster.master.supervisor import Supervisor
 from rollcluster.master.watch import private_memory
 from rollcluster.master.worker import Worker
 
-if TYPE_CHECKING:
-    from rollcluster.master.main import Master
-
 TOTALS = ("requests", "errors", "crashes", "recycles", "reloads_complete", "reloads_failed")
 
 
-async def describe(master: "Master") -> dict[str, Any]:
+async def describe(desk: Desk) -> dict[str, Any]:
+    master, premises = desk.master, desk.master.premises
     supervisor, now = master.supervisor, time.monotonic()
     current, problems = supervisor.machine.current, _problems(supervisor, now)
-    fleet = master.fleet and master.fleet.describe()
+    fleet = desk.member and desk.member.describe()
     if fleet and fleet["problem"]:
         problems.append(f"shared writes fail: {fleet['problem']}")
     in_order = sorted(supervisor.workers.values(), key=lambda w: (w.member.slot, w.member.key))
     workers = [_worker(worker, supervisor, now) for worker in in_order]
     status = {
-        "name": master.name,
+        "name": premises.presence.name,
         "pid": os.getpid(),
         "state": _state(supervisor, problems),
         "problems": problems,
         "generation": current and current.generation,
-        "uptime": round(time.time() - master.launch.started_ns / 1e9, 1),
-        "directory": master.launch.directory,
-        "listening": master.urls,
-        "admin": master.admin_url,
-        "address": master.address,
-        "log_index": master.log_index,
+        "uptime": round(time.time() - premises.launch.started_ns / 1e9, 1),
+        "directory": premises.launch.directory,
+        "listening": premises.urls,
+        "admin": premises.admin_url,
+        "address": master.switchboard.address,
+        "log_index": premises.log_index,
         "pools": {p: supervisor.machine.size(p, current) for p in current.sizes} if current else {},
         "templates": [
             {"generation": release.generation, "pid": release.template.pid}

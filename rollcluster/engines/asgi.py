@@ -7,50 +7,46 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from rollcluster.engines.base import HttpEngine
+from rollcluster.runtime import steering
+from rollcluster.runtime.logs import log_access
 from rollcluster.wire.messages import Origin
-from rollcluster.worker import steering
-from rollcluster.worker.logs import log_access
 
 Event = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Event]]
 Send = Callable[[Event], Awaitable[None]]
 App = Callable[[Event, Receive, Send], Awaitable[None]]
 
+_FORWARDING = frozenset({b"x-forwarded-for", b"x-forwarded-proto"})
 
-def front(engine: HttpEngine) -> App:
-    """Wrap the engine's app. This runs for each request, so it is one flat function."""
-    app: App = engine.app
-    root = engine.settings.root_path
-    routes = {root + path: action for path, action in steering.routes(engine.settings).items()}
-    control_threads = ThreadPoolExecutor(steering.MAX_WAITING + 1, "rollcluster-control")
 
-    async def steer(scope: Event, send: Send) -> None:
-        client = scope["client"]
-        status, headers, body = await asyncio.get_running_loop().run_in_executor(
-            control_threads,
-            steering.answer,
-            routes[scope["path"]],
-            scope["method"],
-            scope["query_string"].decode("latin-1"),
-            {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]},
-            Origin(client[0], int(client[1]), int(scope["server"][1]))
-            if client and client[0]
-            else None,
-        )
-        encoded = [(name.encode(), value.encode()) for name, value in headers]
-        await send({"type": "http.response.start", "status": status.value, "headers": encoded})
-        await send({"type": "http.response.body", "body": body})
+class Front:
+    def __init__(self, engine: HttpEngine) -> None:
+        self._engine = engine
+        self._app: App = engine.app
+        root, routes = engine.settings.root_path, steering.routes(engine.settings)
+        self._routes = {root + path: action for path, action in routes.items()}
+        self._control_threads = ThreadPoolExecutor(steering.MAX_WAITING + 1, "rollcluster-control")
 
-    async def serve(scope: Event, receive: Receive, send: Send) -> None:
-        if scope["path"] in routes and scope["type"] == "http":
-            return await steer(scope, send)
+    def admit(self, scope: Event) -> App:
+        """Count a request, and return what answers it."""
+        if scope["path"] in self._routes and scope["type"] == "http":
+            return self._steer
         for name, _ in scope["headers"]:
             if name in _FORWARDING:
-                _apply_forwarding(scope, engine)
+                _apply_forwarding(scope, self._engine)
                 break
-        engine.requests += 1
-        if scope["type"] != "http":
-            return await app(scope, receive, send)
+        self._engine.requests += 1
+        return self._app
+
+    def note(self, scope: Event, status: int, began: float) -> None:
+        """Needed only after a 5xx, or if `began` is set, as it is for the access log."""
+        if scope["type"] == "http" and scope["path"] not in self._routes:
+            self._engine.errors += status >= 500
+            if began:
+                _log(scope, status, time.monotonic() - began)
+
+    async def serve(self, scope: Event, receive: Receive, send: Send) -> None:
+        """The whole as an ASGI app, for an engine that does not tell what status it sent."""
         status = 500  # what the engine answers if the app does not
 
         async def send_and_note(event: Event) -> None:
@@ -59,19 +55,27 @@ def front(engine: HttpEngine) -> App:
                 status = event["status"]
             await send(event)
 
-        began = engine.logs_access and time.monotonic()
+        began = self._engine.logs_access and time.monotonic()
         try:
-            return await app(scope, receive, send_and_note)
+            await self.admit(scope)(scope, receive, send_and_note)
         finally:
-            if status >= 500:
-                engine.errors += 1
-            if began:
-                _log(scope, status, time.monotonic() - began)
+            if status >= 500 or began:
+                self.note(scope, status, began)
 
-    return serve
-
-
-_FORWARDING = frozenset({b"x-forwarded-for", b"x-forwarded-proto"})
+    async def _steer(self, scope: Event, _: Receive, send: Send) -> None:
+        host, port = scope["client"] or ("", 0)
+        status, headers, body = await asyncio.get_running_loop().run_in_executor(
+            self._control_threads,
+            steering.answer,
+            self._routes[scope["path"]],
+            scope["method"],
+            scope["query_string"].decode("latin-1"),
+            {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]},
+            Origin(host, int(port), int(scope["server"][1])) if host else None,
+        )
+        encoded = [(name.encode(), value.encode()) for name, value in headers]
+        await send({"type": "http.response.start", "status": status.value, "headers": encoded})
+        await send({"type": "http.response.body", "body": body})
 
 
 def _apply_forwarding(scope: Event, engine: HttpEngine) -> None:

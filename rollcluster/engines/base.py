@@ -96,16 +96,16 @@ class HttpEngine(Engine):
         self.errors = 0
 
     @abstractmethod
+    def shed(self, count: int) -> None:
+        """Give up that many connections, now or as they become idle. 0 ends an earlier order."""
+
+    @abstractmethod
     def connect_privately(self) -> socket.socket:
         """A plain TCP connection that only this worker serves, even before it accepts."""
 
 
 class MovingEngine(HttpEngine):
     """An engine whose connections can move to another worker."""
-
-    @abstractmethod
-    def shed(self, count: int) -> None:
-        """Release that many connections, now or as they become idle."""
 
     @abstractmethod
     def adopt(self, connection: Connection, *, pinned: bool = False) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+import time
 from collections import deque
 from collections.abc import Collection
 from contextlib import suppress
@@ -10,7 +11,7 @@ from typing import Any
 
 from granian._granian import ASGIWorker
 
-from rollcluster.engines.asgi import Event, Send, front
+from rollcluster.engines.asgi import Event, Front, Send
 from rollcluster.engines.granian_server import GranianEngine
 from rollcluster.engines.looping import LoopEngine
 from rollcluster.wire.messages import Vitals
@@ -25,7 +26,7 @@ class GranianAsgiEngine(GranianEngine, LoopEngine):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._front = front(self)
+        self._front = Front(self)
         self._context = contextvars.copy_context()
         self._arrived: deque[tuple[Any, Event]] = deque()
         self._is_woken = False
@@ -50,30 +51,32 @@ class GranianAsgiEngine(GranianEngine, LoopEngine):
     def _start_tasks(self) -> None:
         self._is_woken = False
         while self._arrived:
-            task = self.loop.create_task(self._answer(*self._arrived.popleft()))
-            self.tasks.add(task)
-            task.add_done_callback(self.tasks.discard)
+            self.tasks.add(self.loop.create_task(self._answer(*self._arrived.popleft())))
 
     async def _answer(self, protocol: Any, scope: Event) -> None:
         scope["state"] = self.lifespan.state.copy()
         scope["root_path"] = root = self.settings.root_path
         if root:
-            scope["path"], scope["raw_path"] = (
-                root + scope["path"],
-                root.encode() + scope["raw_path"],
-            )
-        is_websocket = scope["type"] == "websocket"
-        if is_websocket:
+            scope["path"] = root + scope["path"]
+            scope["raw_path"] = root.encode() + scope["raw_path"]
+        if is_websocket := scope["type"] == "websocket":
             self._websockets.add(protocol)
+        began = self.logs_access and time.monotonic()
         try:
-            send = _closing(protocol.send) if self.leaving else protocol.send
-            await self._front(scope, protocol.receive, send)
+            send = protocol.send
+            if self.quota > 0:
+                self.quota -= 1
+                send = _closing(send)
+            await self._front.admit(scope)(scope, protocol.receive, send)
         except Exception:
             log.exception("the app raised an exception")
         finally:
+            protocol._close()
+            self.tasks.discard(asyncio.current_task(self.loop))
             if is_websocket:
                 self._websockets.discard(protocol)
-            protocol._close()
+            elif (status := protocol.sent_response_code) >= 500 or began:
+                self._front.note(scope, status, began)
 
     async def _end_streams(self) -> None:
         while self.streams_ended and self._websockets:

@@ -1,5 +1,6 @@
 """granian's Rust server on a socket of ours, which it was not made to stop accepting from."""
 
+import math
 import os
 import select
 import socket
@@ -26,9 +27,9 @@ _IS_LISTENING = socket.SOL_SOCKET, socket.SO_ACCEPTCONN
 
 
 class GranianEngine(HttpEngine):
-    """The part that WSGI and ASGI share. granian keeps its connections, so none can move."""
+    """The part that WSGI and ASGI share. A connection cannot move, only be told to close."""
 
-    leaving = False  # answers now say `Connection: close`
+    quota: float = 0  # how many more answers are to say `Connection: close`
     worker_class: Any
     on_request: Callable[[Any, Any], None]
     on_websocket: Callable[[Any, Any], None]
@@ -46,7 +47,7 @@ class GranianEngine(HttpEngine):
         self._counted = 0.0, 0
 
     def accept(self) -> None:
-        self.leaving = False
+        self.quota = 0
         if self._fd is None:
             self._end_server()  # the health check's, if there was one
             self._fd = os.dup(self.listeners[0].fileno())
@@ -55,7 +56,7 @@ class GranianEngine(HttpEngine):
             os.dup2(self.listeners[0].fileno(), self._fd, inheritable=False)
 
     def withdraw(self) -> None:
-        self.leaving = True
+        self.quota = math.inf
         if self._fd is not None and self._closing_since is None:
             # granian goes on calling accept() on that descriptor, where now nobody can come.
             with _unreachable_listener() as decoy:
@@ -63,7 +64,7 @@ class GranianEngine(HttpEngine):
 
     def wind_down(self) -> None:
         deadline = time.monotonic() + STOP_LINGER  # for granian to take what is queued
-        while self.listeners and not self.leaving and time.monotonic() < deadline:
+        while self.listeners and not self.quota and time.monotonic() < deadline:
             if not wait_for(self.listeners[0].fileno(), select.POLLIN, 0):
                 break
             time.sleep(0.001)
@@ -71,6 +72,14 @@ class GranianEngine(HttpEngine):
         while self.listeners:
             self.listeners.pop().close()
         self._closing_since = self._closing_since or time.monotonic()
+
+    def shed(self, count: int) -> None:
+        """Clients that are told to close connect again, and so must not find us accepting."""
+        if self.quota < math.inf and count:
+            self.withdraw()
+            self.quota = count
+        elif self.quota < math.inf:
+            self.accept()
 
     def connect_privately(self) -> socket.socket:
         listener = socket.create_server(("127.0.0.1", 0))
@@ -86,7 +95,7 @@ class GranianEngine(HttpEngine):
         # Counting visits every descriptor, so do it rarely where there are many.
         if now >= self._counted[0] + self._counted[1] * _PAUSE_PER_CONNECTION:
             self._counted = now, sum(map(self._is_connection, open_fds()))
-        return Vitals(self.requests, self.errors, self._counted[1])
+        return Vitals(self.requests, self.errors, self._counted[1], self._counted[1])
 
     def _end_server(self) -> None:
         if self._signal:

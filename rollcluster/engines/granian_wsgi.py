@@ -12,8 +12,8 @@ from granian._granian import WSGIWorker
 
 from rollcluster.engines import wsgi
 from rollcluster.engines.granian_server import GranianEngine
-from rollcluster.worker import steering
-from rollcluster.worker.logs import log_access
+from rollcluster.runtime import steering
+from rollcluster.runtime.logs import log_access
 
 log = logging.getLogger("rollcluster")
 
@@ -144,7 +144,8 @@ class GranianWsgiEngine(GranianEngine):
             if exchange.written:
                 first = b"".join([*exchange.written, first])
             headers = exchange.headers
-            if self.leaving:
+            if self.quota > 0:
+                self.quota -= 1
                 headers = [*headers, ("connection", "close")]
             # Frameworks wrap even a single chunk, and granian streams at several times the cost.
             if is_list or exchange.is_whole(first):

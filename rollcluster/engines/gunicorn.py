@@ -18,8 +18,8 @@ from typing import Any
 from rollcluster.descriptors import open_socket
 from rollcluster.engines.base import STOP_LINGER, Connection, MovingEngine
 from rollcluster.engines.gunicorn_http import Client, Handler
+from rollcluster.runtime import steering
 from rollcluster.wire.messages import Vitals
-from rollcluster.worker import steering
 
 log = logging.getLogger("rollcluster")
 
@@ -50,6 +50,10 @@ class GunicornEngine(MovingEngine):
         self._leaving = False
         self._closing = False
         self._swept = 0
+        for listener in self.listeners:
+            if listener.family != socket.AF_UNIX:
+                # Or one thread could accept two connections before either had sent its request.
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)
 
     def serve(self) -> None:
         for number in range(1, self.settings.threads):
@@ -188,6 +192,9 @@ class GunicornEngine(MovingEngine):
         if self._handler.answer(client, last=last):
             client.idle_deadline = time.monotonic() + self.settings.keep_alive
             return True
+        if not client.may_send_more:
+            self._close(client)
+            return False
         # To close with unread input would reset the connection, and might lose our answer.
         client.closing = True
         client.head.clear()

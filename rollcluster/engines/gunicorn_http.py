@@ -19,7 +19,7 @@ from gunicorn.workers.gthread import ThreadWorker
 
 from rollcluster.engines import wsgi
 from rollcluster.engines.base import HttpEngine
-from rollcluster.worker.logs import log_access
+from rollcluster.runtime.logs import log_access
 
 MAX_HEAD = 1024 * 1024  # above what gunicorn's own limits allow, so that it gives the answer
 MAX_UNREAD_BODY = 1024**3
@@ -85,6 +85,7 @@ class Client:
         self.head = bytearray()  # what has arrived of the next request
         self.idle_deadline = 0.0
         self.began = 0.0
+        self.may_send_more = True
         self.closing = False  # we have said all, and wait for the client to hang up
 
     @property
@@ -138,9 +139,12 @@ class Handler(ThreadWorker):  # type: ignore[misc]
             unreader.chunk = _refuse_to_wait
             request = next(client.parser)
             del unreader.chunk
+            is_clients_last = request.should_close()
             if last:
                 request.force_close()
-            if self.handle_request(request, client) and _discard_body(request):
+            if not self.handle_request(request, client):
+                client.may_send_more = not is_clients_last or request.method not in ("GET", "HEAD")
+            elif _discard_body(request):
                 head = unreader.take_buffered()
                 if client.tls and client.sock.pending():  # epoll cannot see decrypted bytes
                     head += client.sock.recv(_READ_SIZE)

@@ -6,7 +6,7 @@ from typing import Any
 
 from rollcluster.engines.asgi import Event
 from rollcluster.errors import AppError
-from rollcluster.worker import process
+from rollcluster.runtime import process
 
 log = logging.getLogger("rollcluster")
 

@@ -17,7 +17,7 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 from uvicorn.server import ServerState
 
 from rollcluster.descriptors import open_socket
-from rollcluster.engines.asgi import front
+from rollcluster.engines.asgi import Front
 from rollcluster.engines.base import STOP_LINGER, Connection, MovingEngine
 from rollcluster.engines.looping import LoopEngine
 from rollcluster.wire.channel import wait_for
@@ -88,7 +88,7 @@ class UvicornEngine(MovingEngine, LoopEngine):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.config = Config(
-            front(self),
+            Front(self).serve,
             interface="asgi3",
             http=HttpToolsProtocol,
             ws=WebSocketsSansIOProtocol,

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from rollcluster.engines.base import HttpEngine
+from rollcluster.runtime import steering
+from rollcluster.runtime.logs import ErrorStream
 from rollcluster.wire.messages import Origin
-from rollcluster.worker import steering
-from rollcluster.worker.logs import ErrorStream
 
 IS_CONTROL = "rollcluster.control"
 

@@ -1,1 +1,1 @@
-"""Many hosts. Only masters speak to NATS, and only `fleet.member` and what it imports need it."""
+"""Many hosts: all that speaks to NATS. Only masters do, and one host needs none of it."""

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from nats.aio.client import Client
 
@@ -17,30 +16,33 @@ from rollcluster.fleet.remote_tasks import RemoteTasks
 from rollcluster.fleet.shared_cache import SharedCache
 from rollcluster.fleet.steering import Steering
 from rollcluster.fleet.stream import Stream
+from rollcluster.master.core import Master
 from rollcluster.wire import fleet as wire
 from rollcluster.wire.peer import Peer
-
-if TYPE_CHECKING:
-    from rollcluster.master.main import Master
 
 LOAD_PATIENCE = 10  # seconds with no progress, after which a host starts without the shared stores
 
 
 class Member:
-    def __init__(self, master: "Master") -> None:
+    def __init__(self, master: Master) -> None:
         self._master = master
+        settings = master.premises.settings
         self._directory = directory = master.directory
-        keys = Keys(master.settings.secret or "", master.settings.fleet)
-        self._connection = connection = Connection(master.settings, keys)
+        keys = Keys(settings.secret or "", settings.fleet)
+        self._connection = connection = Connection(settings, keys)
         self._bus = bus = Bus(keys)
         self._lending: set[asyncio.Task[None]] = set()
-        self._cache = SharedCache(Stream(connection, keys, master.app), master.relay)
+        self._cache = SharedCache(
+            Stream(connection, keys, master.premises.presence.app), master.relay
+        )
         self._tasks = RemoteTasks(bus, master.broker)
         self._membership = Membership(bus, self._heartbeat, self._follow_membership)
         self.steering = Steering(
             bus, self._membership, master.supervisor, lambda: directory.own, self._new_lease
         )
         master.relay.share(self._cache.decide)
+        master.chores.append(self._tick)
+        master.switchboard.handlers[wire.Lease] = self._lend
         directory.on_change = master.broker.on_change = self._membership.beat_soon
 
     async def join(self) -> None:
@@ -71,14 +73,14 @@ class Member:
             task.cancel()
         await asyncio.wait(self._running)
 
-    def tick(self) -> None:
+    def _tick(self) -> None:
         self._membership.tick()
         self._tasks.tick()
         if not self._connection.client:
             self._tasks.follow({})
 
-    def lend(self, peer: Peer, name: str) -> None:
-        task = asyncio.create_task(self._new_lease(name).lend(peer))
+    def _lend(self, peer: Peer, lease: wire.Lease, _: int) -> None:
+        task = asyncio.create_task(self._new_lease(lease.name).lend(peer))
         self._lending.add(task)
         task.add_done_callback(self._lending.discard)
 

@@ -1,17 +1,14 @@
 """Rolls the cluster when its source files change, for development."""
 
-import asyncio
 import os
-from collections.abc import Callable
 
-from rollcluster.settings import Settings
+from rollcluster.master.core import Master
 
 
-async def reload_on_change(
-    directory: str, settings: Settings, reload: Callable[[], object], stop: asyncio.Event
-) -> None:
+async def reload_on_change(master: Master) -> None:
     import watchfiles
 
+    directory, settings = master.premises.launch.directory, master.premises.settings
     named = {
         os.path.join(directory, path)
         for path in (settings.config or "rollcluster.toml", settings.env_file)
@@ -23,6 +20,9 @@ async def reload_on_change(
         return path in named or is_source(change, path)
 
     async for _ in watchfiles.awatch(
-        directory, watch_filter=matters, stop_event=stop, ignore_permission_denied=True
+        directory,
+        watch_filter=matters,
+        stop_event=master.stop_requested,
+        ignore_permission_denied=True,
     ):
-        reload()
+        master.supervisor.reload()

@@ -16,10 +16,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Children:
-    def __init__(self, cluster: str) -> None:
+    def __init__(self, cluster: str, on_exit: Callable[[int, int], None]) -> None:
         # Workers whose template has died, and what apps leave behind, become our children.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        self.on_exit: Callable[[int, int], None] = lambda pid, code: None
+        self._on_exit = on_exit
         self._exits: dict[int, asyncio.Future[int]] = {}
         self._groups: set[int] = set()
         self._grace = 0.0
@@ -48,7 +48,7 @@ class Children:
                     self._janitor.returncode = code
                 if exited := self._exits.pop(pid, None):
                     exited.set_result(code)
-                self.on_exit(pid, code)
+                self._on_exit(pid, code)
 
     def forget_empty_groups(self) -> None:
         """Their ids could come to name somebody else's processes."""

@@ -22,6 +22,11 @@ class Failure:
     traceback: str = ""
     exit_code: int = 3
 
+    @property
+    def below(self) -> str:
+        """The traceback, for the end of a log message."""
+        return f"\n{self.traceback}" if self.traceback else ""
+
 
 @dataclass(frozen=True)
 class ReloadRequested:

@@ -8,9 +8,9 @@ from contextlib import ExitStack, suppress
 
 from rollcluster.errors import ConfigError
 from rollcluster.master import systemd
+from rollcluster.runtime.process import group_id
 from rollcluster.settings import Settings
 from rollcluster.wire.channel import MAX_FDS
-from rollcluster.worker.process import group_id
 
 MAX_LISTENERS = MAX_FDS - 2  # a new worker gets them in one message, with two more descriptors
 
@@ -25,9 +25,7 @@ def open_listeners(settings: Settings, cleanup: ExitStack) -> list[socket.socket
     for listener in listeners:
         listener.setblocking(False)
         if listener.family != socket.AF_UNIX:
-            # Connections inherit the first. With the second, a worker that accepts has work to do.
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     return listeners
 
 

@@ -12,9 +12,9 @@ from datetime import UTC, datetime
 from rollcluster.errors import ConfigError
 from rollcluster.logindex import LogIndex
 from rollcluster.logline import Line, as_text
+from rollcluster.runtime.logs import ACCESS
 from rollcluster.settings import MB, Settings
 from rollcluster.wire.messages import Logged
-from rollcluster.worker.logs import ACCESS
 
 log = logging.getLogger("rollcluster")
 

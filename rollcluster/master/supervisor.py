@@ -10,18 +10,20 @@ from contextlib import suppress
 
 from rollcluster.background import spawn
 from rollcluster.config.cpus import usable_cpus
-from rollcluster.config.fields import fields, suggest
+from rollcluster.config.fields import suggest
 from rollcluster.errors import ConfigError, NotRunning
 from rollcluster.master import events as e
 from rollcluster.master import handover
 from rollcluster.master.children import Children, describe_exit
 from rollcluster.master.journal import Entry, Journal
-from rollcluster.master.release import Context, Release, ReleaseError
+from rollcluster.master.premises import Premises
+from rollcluster.master.release import Release, ReleaseError
+from rollcluster.master.releases import Releases
 from rollcluster.master.rollout import Machine, Stage
 from rollcluster.master.roster import Member, Order, Phase, Slot
 from rollcluster.master.watch import Watch
 from rollcluster.master.worker import Worker
-from rollcluster.settings import Service, Settings
+from rollcluster.settings import Service
 from rollcluster.wire import messages as wire
 from rollcluster.wire.channel import Message
 
@@ -33,40 +35,35 @@ _MESSAGES = {"accept": wire.Accept(), "park": wire.Park(), "drain": wire.Drain()
 
 class Supervisor:
     def __init__(
-        self,
-        launch: wire.Launch,
-        settings: Settings,
-        cluster: str,
-        address: str,
-        listeners: Sequence[int],
+        self, premises: Premises, address: str, on_rollout: Callable[[Entry], None]
     ) -> None:
-        self.settings = settings  # of the release that serves
+        self.settings = premises.settings  # of the release that serves
         self.machine = Machine()
         self.journal = Journal()
         self.watch = Watch()
         self.workers: dict[int, Worker] = {}
-        self.releases: dict[int, Release] = {}
         self.totals: Counter[str] = Counter()
         self.last_crash: dict[Slot, str] = {}
-        self.children = Children(cluster)
-        self.children.on_exit = self._reaped
-        self.children.set_grace(settings.graceful_timeout)
-        self.on_rollout: Callable[[Entry], None] = lambda entry: None
-        self._context = Context(
-            launch, cluster, address, self.children, self._child_exited, self._template_changed
+        self.children = Children(premises.presence.name, self._reaped)
+        self.children.set_grace(self.settings.graceful_timeout)
+        self.releases = Releases(
+            premises,
+            address,
+            self.children,
+            self._dispatch,
+            self._child_exited,
+            self._run_before_release,
         )
-        self._settings_at_launch = settings
-        self._listeners = listeners
+        self._on_rollout = on_rollout
+        self._listeners = premises.listeners
         self._balancer = handover.Balancer()
         self._events: deque[e.Event] = deque()
-        self._loading: asyncio.Task[None] | None = None
-        self._first_template: tuple[int, socket.socket] | None = None
         self._worker_left = asyncio.Event()
 
     # What operators ask for
 
     def start(self, first_template: tuple[int, socket.socket] | None) -> Entry:
-        self._first_template = first_template
+        self.releases.first_template = first_template
         return self._request()
 
     def reload(self) -> Entry:
@@ -127,11 +124,7 @@ class Supervisor:
             while any(worker.member.key in self.workers for worker in stopping):
                 self._worker_left.clear()
                 await self._worker_left.wait()
-        templates = [r.template.exited for r in self.releases.values() if r.template]
-        for release in self.releases.values():
-            release.dismiss()
-        if templates:
-            await asyncio.wait(templates, timeout=1)
+        await self.releases.dismiss_all()
 
     def hurry(self) -> None:
         for worker in self.workers.values():
@@ -181,10 +174,8 @@ class Supervisor:
             case Order(verb, member):
                 self._order(self.workers[member.key], verb)
             case e.Load(generation):
-                self.releases[generation] = Release(self._context, generation, self.settings)
-                self._loading = spawn(self._load(self.releases[generation]))
-                self.journal[generation].note(f"importing generation {generation}")
-                self.on_rollout(self.journal[generation])
+                self.releases.load(self.journal[generation], self.settings)
+                self._on_rollout(self.journal[generation])
             case e.Report(generation, text, done, total):
                 entry = self.journal[generation]
                 entry.done, entry.total = done, total
@@ -205,92 +196,27 @@ class Supervisor:
         entry, current = self.journal[generation], self.machine.current
         was_running = entry.state == "running"
         entry.finish(failure)
-        if was_running and self._loading:
-            self._loading.cancel()
         if not failure:
             self.settings = self.releases[generation].settings
             self.children.set_grace(self.settings.graceful_timeout)
             self.last_crash.clear()
-        for number in [n for n in self.releases if n <= generation]:
-            is_current = current and number == current.generation
-            if not is_current and (was_running or number == generation):
-                self.releases.pop(number).dismiss()
+        # A queued rollout that is abandoned has no release, and leaves the others alone.
+        for number in [n for n in self.releases if n <= generation and was_running]:
+            if not current or number != current.generation:
+                self.releases.dismiss(number)
         if current and generation > 1:
             self.totals["reloads_failed" if failure else "reloads_complete"] += 1
             if failure:
-                still = f"generation {current.generation} is still serving"
-                log.error("reload failed: %s; %s%s", failure.reason, still, _below(failure))
+                members = self.machine.roster.members.values()
+                serving = {m.generation for m in members if m.phase is Phase.SERVING}
+                still = (
+                    f"still serving generation {' and '.join(map(str, sorted(serving))) or 'none'}"
+                )
+                log.error("reload failed: %s; %s%s", failure.reason, still, failure.below)
             else:
                 log.info("reload complete: generation %d in %.2fs", generation, entry.seconds)
         if was_running:
-            self.on_rollout(entry)
-
-    # Releases
-
-    async def _load(self, release: Release) -> None:
-        started, self._first_template = self._first_template, None
-        try:
-            imported = await release.load(started)
-            self._review(release, imported)
-            if imported.has_before_release:
-                await self._run_before_release(release)
-        except ReleaseError as error:
-            self._dispatch(e.LoadFailed(release.generation, error.failure))
-            return
-        if not self.machine.current:
-            log.info("master starting %d workers", sum(imported.pools.values()))
-        settings = imported.settings
-        plan = e.Plan(release.generation, imported.pools, settings.pause, settings.canary)
-        self._dispatch(e.Loaded(plan))
-
-    def _review(self, release: Release, imported: wire.Imported) -> None:
-        if imported.serves_http != bool(self._listeners):
-            raise ReleaseError(e.Failure("to add or remove the web app, restart the cluster"))
-        warnings = [
-            f"{name} cannot change while the cluster runs; restart it to apply the new value"
-            for name, field in fields().items()
-            if field.fixed
-            if getattr(imported.settings, name) != getattr(self._settings_at_launch, name)
-        ]
-        if imported.hazard:
-            warnings.append(
-                f"the import left {imported.hazard}, so each worker imports the app for itself; "
-                "create it in the app factory for faster reloads and less memory"
-            )
-        for warning in warnings:
-            log.warning("%s", warning)
-            self.journal[release.generation].note(warning)
-
-    async def _run_before_release(self, release: Release) -> None:
-        self.journal[release.generation].note("running before_release")
-        key = next(self.machine.roster.keys)
-        member = Member(key, Slot(wire.BEFORE_RELEASE, 0), release.generation)
-        worker = self.workers[key] = Worker(member, release, self._hear)
-        run = asyncio.create_task(worker.run(()))
-        run.add_done_callback(lambda _: self._forget(worker))
-        try:
-            failure = await asyncio.shield(run)
-        finally:
-            if not run.done():
-                worker.kill("its rollout was abandoned")
-        if worker.code != 0 or worker.failure:
-            reason = f"before_release failed: {failure.reason}"
-            raise ReleaseError(e.Failure(reason, failure.traceback))
-
-    def _template_changed(self, release: Release, alive: bool) -> None:
-        self._dispatch(e.TemplateChanged(release.generation, alive))
-        if not alive and not self.machine.stopping and release.generation in self.releases:
-            # Now, while the disk most likely still holds that release.
-            log.warning("the template of generation %d died; importing again", release.generation)
-            spawn(self._restore_template(release))
-
-    async def _restore_template(self, release: Release) -> None:
-        await asyncio.sleep(0.2)  # keeps a template that dies at once from spinning
-        if release.generation in self.releases and not self.machine.stopping:
-            try:
-                await release.restore_template()
-            except ReleaseError as error:
-                log.error("the template failed: %s%s", error.failure.reason, _below(error.failure))
+            self._on_rollout(entry)
 
     # Workers
 
@@ -305,12 +231,27 @@ class Supervisor:
             is_new = rollout and rollout.generation == member.generation
             if member.serving_since or not is_new:  # else the rollout's failure tells of it
                 cause = worker.failure.reason if worker.failure else describe_exit(worker.code)
-                log.error("worker down %s: %s%s", worker, cause, _below(failure))
+                log.error("worker down %s: %s%s", worker, cause, failure.below)
         elif worker.failure and failure.traceback and member.serving_since:
-            log.warning("worker down %s: %s%s", worker, failure.reason, _below(failure))
+            log.warning("worker down %s: %s%s", worker, failure.reason, failure.below)
         elif member.serving_since:
             log.info("worker down %s", worker)
         self._dispatch(e.WorkerExited(member.key, failure))
+
+    async def _run_before_release(self, release: Release) -> None:
+        key = next(self.machine.roster.keys)
+        member = Member(key, Slot(wire.BEFORE_RELEASE, 0), release.generation)
+        worker = self.workers[key] = Worker(member, release, self._hear)
+        run = asyncio.create_task(worker.run(()))
+        run.add_done_callback(lambda _: self._forget(worker))
+        try:
+            failure = await asyncio.shield(run)
+        finally:
+            if not run.done():
+                worker.kill("its rollout was abandoned")
+        if worker.code != 0 or worker.failure:
+            reason = f"before_release failed: {failure.reason}"
+            raise ReleaseError(e.Failure(reason, failure.traceback))
 
     def _forget(self, worker: Worker) -> None:
         del self.workers[worker.member.key]
@@ -321,7 +262,8 @@ class Supervisor:
         match message:
             case wire.Ready(interface) if not worker.failure and not worker.is_gone:
                 worker.heard = now
-                self._context.likely_interface = interface or self._context.likely_interface
+                context = self.releases.context
+                context.likely_interface = interface or context.likely_interface
                 self._dispatch(e.WorkerReady(key))
             case wire.Withdrawn():
                 self._dispatch(e.WorkerWithdrew(key))
@@ -365,7 +307,3 @@ class Supervisor:
                 worker.read_all()  # its pid may be on the way
             if worker.pid == pid:
                 worker.exited(code)
-
-
-def _below(failure: e.Failure) -> str:
-    return f"\n{failure.traceback}" if failure.traceback else ""

@@ -1,11 +1,13 @@
 """Answers the connections that the cluster's processes dial. The first message says what for."""
 
 import asyncio
+import functools
 import logging
+import operator
 import os
 import secrets
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -22,17 +24,14 @@ Handler = Callable[[Peer, Any, int], None]  # with the first message and the cal
 class Switchboard:
     def __init__(self) -> None:
         self.address = f"rollcluster-{secrets.token_hex(12)}"
+        self.handlers: dict[type[Message], Handler] = {}
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._listener.bind("\0" + self.address)
         self._listener.listen(socket.SOMAXCONN)
         self._loop = asyncio.get_running_loop()
 
-    def open(self, handlers: Mapping[type[Message], Handler]) -> None:
-        kinds: Any = None
-        for kind in handlers:
-            kinds = kind if kinds is None else kinds | kind
-        self._handlers = handlers
-        self._decoder = msgspec.msgpack.Decoder(kinds)
+    def open(self) -> None:
+        self._decoder = msgspec.msgpack.Decoder(functools.reduce(operator.or_, self.handlers))
         self._listen()
 
     def _listen(self) -> None:
@@ -54,7 +53,7 @@ class Switchboard:
             return
 
         def route(message: Message, _: Sequence[int]) -> None:
-            self._handlers[type(message)](peer, message, pid)
+            self.handlers[type(message)](peer, message, pid)
 
         peer = Peer(sock, self._decoder, route)
         peer.read()

@@ -15,10 +15,10 @@ from rollcluster.master.children import describe_exit
 from rollcluster.master.events import Failure
 from rollcluster.master.release import Release, ReleaseError
 from rollcluster.master.roster import Member
+from rollcluster.runtime.process import STACK_SIGNAL
 from rollcluster.wire import messages as wire
 from rollcluster.wire.channel import Message
 from rollcluster.wire.peer import Peer
-from rollcluster.worker.process import STACK_SIGNAL
 
 _EXIT_WAIT = 1.0
 _MAX_STACKS = 64 * 1024

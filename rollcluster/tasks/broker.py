@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rollcluster.config.fields import suggest
-from rollcluster.fleet.ring import owner
+from rollcluster.hashring import owner
 from rollcluster.settings import Service
 from rollcluster.tasks.dispatch import BUDGET, Dispatcher, Job, Run, Runner
 from rollcluster.tasks.estimates import Index
@@ -22,11 +22,13 @@ Declared = Mapping[str, tuple[Service, int]]  # with the number of workers that 
 
 
 class Broker:
-    def __init__(self, declared: Callable[[], Declared]) -> None:
+    def __init__(
+        self, declared: Callable[[], Declared], nodes: Callable[[], Sequence[Node]]
+    ) -> None:
         self.declared = declared
         self.dispatchers: defaultdict[str, Dispatcher] = defaultdict(Dispatcher)
         self.remote_codecs: dict[str, wire.Described] = {}
-        self.nodes: Callable[[], Sequence[Node]] = tuple  # this host's own first
+        self._nodes = nodes  # this host's own first
         self.on_change: Callable[[], None] = lambda: None
         self._performances: defaultdict[tuple[str, int], Index] = defaultdict(Index)
         self._reconsidering: set[Dispatcher] = set()
@@ -166,7 +168,7 @@ class Broker:
         return wire.Fault(0, "UnknownTask", f"there is no service {name!r}; {remedy}")
 
     def _host_for(self, key: str, name: str) -> str | None:
-        own, *everyone = self.nodes()
+        own, *everyone = self._nodes()
         serving = {node.name: node for node in everyone if name in node.services}
         if not serving:
             return None

@@ -13,10 +13,10 @@ import msgspec
 
 from rollcluster.config.fields import suggest
 from rollcluster.errors import ConfigError
+from rollcluster.runtime import process
+from rollcluster.runtime.application import accepts, import_module
 from rollcluster.settings import MB, Service
 from rollcluster.wire import tasks as wire
-from rollcluster.worker import process
-from rollcluster.worker.application import accepts, import_module
 
 F = TypeVar("F", bound=Callable[..., Any])
 

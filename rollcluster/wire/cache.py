@@ -13,7 +13,7 @@ MAX_VALUE_SIZE = 32 * MB
 ENTRY_OVERHEAD = 128
 MAX_PACKET = 64 * 1024  # a larger request travels as a descriptor
 INTERNAL = "rollcluster."  # begins the names of our own stores
-BUCKETS = 16384
+BUCKETS = 4096
 
 if TYPE_CHECKING:
     Key = str | int | bytes  # bytes stand for a UUID

@@ -6,9 +6,9 @@ import sys
 
 from rollcluster import wire
 from rollcluster.errors import ConfigError
+from rollcluster.runtime import process
+from rollcluster.runtime.application import from_target
 from rollcluster.wire.messages import BOOT_VARIABLE, Launch
-from rollcluster.worker import process
-from rollcluster.worker.application import from_target
 from rollcluster.worker.bytecode import distrust_cache_for_edits_since
 from rollcluster.worker.template import Template
 

@@ -20,12 +20,12 @@ from rollcluster import hooks, registry, worker
 from rollcluster.cache.replica import replica
 from rollcluster.engines import engine_for
 from rollcluster.engines.base import Engine, HttpEngine, MovingEngine
+from rollcluster.runtime import logs, process, steering
+from rollcluster.runtime.application import Application, interface_of
 from rollcluster.settings import Settings
 from rollcluster.tasks.runner import TaskEngine
 from rollcluster.wire import messages as wire
 from rollcluster.wire.channel import Channel, Message, close_all
-from rollcluster.worker import logs, process, steering
-from rollcluster.worker.application import Application, interface_of
 from rollcluster.worker.courier import Courier
 from rollcluster.worker.function import FunctionEngine
 from rollcluster.worker.health import check_health
@@ -177,7 +177,7 @@ class Life:
                 self._stopping = True
                 engine.wind_down()
                 self._begin_drain(grace)
-            case wire.Shed(count) if isinstance(engine, MovingEngine):
+            case wire.Shed(count) if isinstance(engine, HttpEngine):
                 engine.shed(count)
             case wire.Offer() if isinstance(engine, MovingEngine):
                 self._courier.adopt(order, fds, engine)

@@ -21,14 +21,15 @@ from rollcluster.config.cpus import usable_cpus
 from rollcluster.config.files import Files
 from rollcluster.config.load import Layer, load
 from rollcluster.errors import ConfigError
+from rollcluster.runtime import logs, process
+from rollcluster.runtime.application import Application, interface_of, warm_frameworks
 from rollcluster.settings import Settings
 from rollcluster.tasks import client
 from rollcluster.tasks.registry import Tasks
 from rollcluster.wire import dial
 from rollcluster.wire import messages as wire
 from rollcluster.wire.channel import Channel, close_all
-from rollcluster.worker import forkcheck, life, logs, process
-from rollcluster.worker.application import Application, interface_of, warm_frameworks
+from rollcluster.worker import forkcheck, life
 
 # An import mostly builds objects that stay, so collecting as often as usual only slows it.
 IMPORT_GC_THRESHOLD = 200_000

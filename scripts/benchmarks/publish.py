@@ -5,17 +5,14 @@ import re
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from tests.support.site import ROOT
+from scripts.pages import DOCS, with_section
 
-PAGE = ROOT / "docs/benchmarks.md"
+PAGE = DOCS / "benchmarks.md"
 _TARGET = re.compile(r"^\| (.+) \| ([\d.,]+) \| ([≥≤]) ([\d.,]+) \| (met|\*\*missed\*\*) \|$", re.M)
 
 
 def write(section, tables):
-    before, begin, rest = PAGE.read_text().partition(f"<!-- {section} -->\n")
-    _, end, after = rest.partition("<!-- end -->\n")
-    assert end, f"{PAGE} has no place for {section}"
-    PAGE.write_text(before + begin + tables + end + after)
+    PAGE.write_text(with_section(PAGE, section, tables))
     _draw(_TARGET.findall(PAGE.read_text()))
 
 

@@ -5,30 +5,34 @@ import os
 import re
 import socket
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from rollcluster.fleet.ring import Ring
+from rollcluster.cache.relay import Relay
+from rollcluster.hashring import Ring
+from rollcluster.master.premises import Premises
+from rollcluster.master.supervisor import Supervisor
 from rollcluster.wire import fleet as wire
 from rollcluster.wire.peer import Peer
 
-if TYPE_CHECKING:
-    from rollcluster.master.main import Master
-
 
 class Directory:
-    def __init__(self, master: "Master") -> None:
+    def __init__(self, premises: Premises, supervisor: Supervisor, relay: Relay) -> None:
         self.others: list[wire.Node] = []
         self.host = socket.gethostname()  # stands in for a wildcard in our addresses
         self.on_change: Callable[[], None] = lambda: None
         self.ring = Ring(lambda: wire.Listing(self.own.app, self.nodes).weights())
-        self._master = master
-        self._name = master.settings.node or socket.gethostname()
+        self._premises = premises
+        self._supervisor = supervisor
+        self._relay = relay
+        self._name = premises.settings.node or socket.gethostname()
         self._registered: dict[tuple[str, str], None] = {}
         self.nodes: tuple[wire.Node, ...] = ()
         self.own = self._describe()
         self.refresh()
+
+    def own_first(self) -> tuple[wire.Node, ...]:
+        return self.own, *self.nodes
 
     def refresh(self) -> None:
         before, self.own = self.own, self._describe()
@@ -37,7 +41,7 @@ class Directory:
         if nodes != self.nodes:
             self.nodes = nodes
             text = json.dumps(msgspec.to_builtins(wire.Listing(self.own.app, nodes)))
-            self._master.relay.impose((wire.DIRECTORY_STORE, wire.DIRECTORY_KEY, text, os.getpid()))
+            self._relay.impose((wire.DIRECTORY_STORE, wire.DIRECTORY_KEY, text, os.getpid()))
         if self.own != before:
             self.on_change()
 
@@ -55,19 +59,19 @@ class Directory:
         peer.send(wire.Registered(error))
 
     def _describe(self) -> wire.Node:
-        master, supervisor = self._master, self._master.supervisor
+        premises, supervisor = self._premises, self._supervisor
         current, settings = supervisor.machine.current, supervisor.settings
         host = settings.advertise or self.host
         host = f"[{host}]" if ":" in host else host
         is_up = current is not None and not supervisor.machine.stopping
         return wire.Node(
             name=self._name,
-            app=master.app,
+            app=premises.presence.app,
             weight=settings.weight,
             generation=current.generation if current else 0,
             addresses=tuple(
                 re.sub(r"//(0\.0\.0\.0|\[::\]):", lambda _: f"//{host}:", url)
-                for url in master.urls * is_up
+                for url in premises.urls * is_up
             ),
             services=tuple(
                 name for name, (_, size) in supervisor.services().items() if size * is_up

@@ -8,10 +8,10 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from rollcluster.runtime.process import as_text
 from rollcluster.settings import Settings
 from rollcluster.wire.channel import Channel
 from rollcluster.wire.messages import Logged
-from rollcluster.worker.process import as_text
 
 MAX_TEXT = 256 * 1024
 ACCESS = "rollcluster.access"

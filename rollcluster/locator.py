@@ -8,7 +8,7 @@ import msgspec
 
 from rollcluster import cache_sync
 from rollcluster.errors import ConfigError, NotRunning
-from rollcluster.fleet.ring import C, Ring
+from rollcluster.hashring import C, Ring
 from rollcluster.wire import fleet as wire
 from rollcluster.wire.channel import Channel
 from rollcluster.wire.dial import dial

@@ -1,0 +1,133 @@
+"""The master of one host: its parts, its signals, and the chores that it does on a timer."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable
+
+from rollcluster.cache.locks import LockKeeper
+from rollcluster.cache.relay import Relay
+from rollcluster.errors import RollclusterError
+from rollcluster.master.directory import Directory
+from rollcluster.master.journal import Entry
+from rollcluster.master.premises import Premises
+from rollcluster.master.supervisor import Supervisor
+from rollcluster.master.switchboard import Switchboard
+from rollcluster.master.systemd import Notifier
+from rollcluster.tasks.broker import Broker
+from rollcluster.wire import cache, fleet, tasks
+from rollcluster.wire.messages import WEB
+
+log = logging.getLogger("rollcluster")
+
+TICK = 0.25
+
+
+class Master:
+    def __init__(self, premises: Premises) -> None:
+        self.premises = premises
+        self.stop_requested = asyncio.Event()
+        self._notifier = Notifier()
+        self.switchboard = Switchboard()
+        self.relay = Relay(premises.settings.cache_max_size, premises.settings.cache_timeout)
+        self.supervisor = Supervisor(premises, self.switchboard.address, self._rollout_changed)
+        self.directory = Directory(premises, self.supervisor, self.relay)
+        self.broker = Broker(self.supervisor.services, self.directory.own_first)
+        self.chores: list[Callable[[], None]] = [
+            self.supervisor.tick,
+            self.relay.expire,
+            self.broker.tick,
+            self.directory.refresh,
+            self._notifier.tick,
+        ]
+        locks = LockKeeper()
+        self.switchboard.handlers |= {
+            cache.Join: lambda peer, _, pid: self.relay.join(peer, pid),
+            cache.Lock: lambda peer, lock, _: locks.request(peer, lock.name),
+            tasks.Describe: lambda peer, first, _: self.broker.attend_caller(peer, first),
+            tasks.Submit: lambda peer, first, _: self.broker.attend_caller(peer, first),
+            tasks.Serve: self.broker.attend_worker,
+            fleet.Register: lambda peer, change, _: self.directory.register(peer, change),
+        }
+        self._handle_signals()
+
+    async def serve(self) -> None:
+        """Return once a stop has been requested and every worker has gone."""
+        self.switchboard.open()
+        self.premises.presence.publish(self.switchboard.address)
+        chores = asyncio.create_task(self._do_chores())
+        await self.stop_requested.wait()
+        self._notifier.stopping()
+        self.premises.listening.close()
+        await self.supervisor.stop()
+        chores.cancel()
+
+    def stop(self) -> None:
+        if self.supervisor.machine.current and not self.stop_requested.is_set():
+            log.info("master stopping")
+        self.stop_requested.set()
+
+    async def _do_chores(self) -> None:
+        while True:
+            await asyncio.sleep(TICK)
+            for chore in self.chores:
+                try:
+                    chore()
+                except Exception:
+                    log.exception("a chore of the master failed")
+
+    def _rollout_changed(self, entry: Entry) -> None:
+        current = self.supervisor.machine.current
+        if self.supervisor.machine.stopping:
+            return
+        if not entry.is_over:
+            if current:
+                self._notifier.reloading()
+        elif current is None:
+            self.stop()
+        else:
+            settings = self.supervisor.settings
+            self.directory.refresh()
+            self.premises.logbook.set_level(settings)
+            self.premises.logbook.generation = current.generation
+            self.relay.ledger.max_size = settings.cache_max_size
+            self.relay.timeout = settings.cache_timeout
+            failed = f"; reload failed: {entry.failure.reason}" if entry.failure else ""
+            self._notifier.ready(f"generation {current.generation} is serving{failed}")
+            if entry.generation == 1:
+                self._announce()
+
+    def _announce(self) -> None:
+        urls, admin_url = ", ".join(self.premises.urls), self.premises.admin_url
+        log.info("%s", f"serving on {urls}" if urls else "running, with no web app")
+        if admin_url:
+            log.info("dashboard on %s; `rollcluster token` prints its password", admin_url)
+
+    def _handle_signals(self) -> None:
+        def interrupt() -> None:
+            if self.stop_requested.is_set():
+                self.supervisor.hurry()
+            self.stop()
+
+        def scale_by(change: int) -> None:
+            self.supervisor.scale(WEB, self.supervisor.size(WEB) + change)
+
+        handlers: dict[signal.Signals, Callable[[], object]] = {
+            signal.SIGTERM: self.stop,
+            signal.SIGINT: interrupt,
+            signal.SIGHUP: self.supervisor.reload,
+            signal.SIGUSR2: self.supervisor.reload,
+            signal.SIGUSR1: self.premises.logbook.reopen,
+            signal.SIGTTIN: lambda: scale_by(+1),
+            signal.SIGTTOU: lambda: scale_by(-1),
+        }
+        for number, handler in handlers.items():
+            asyncio.get_running_loop().add_signal_handler(number, _obey, number, handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def _obey(number: signal.Signals, handler: Callable[[], object]) -> None:
+    try:
+        handler()
+    except RollclusterError as error:
+        log.warning("%s ignored: %s", number.name, error)

@@ -1,0 +1,1 @@
+"""What any process that runs the app needs, whatever its engine or role."""
