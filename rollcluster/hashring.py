@@ -9,6 +9,8 @@ from http import HTTPStatus
 from typing import Any, TypeVar
 from urllib.parse import parse_qs
 
+from uhashring import HashRing
+
 from rollcluster.errors import ConfigError, NotRunning
 
 log = logging.getLogger("rollcluster")
@@ -24,8 +26,6 @@ def owner(weights: frozenset[tuple[str, int]], key: str) -> str:
 
 @functools.lru_cache(16)
 def _built(weights: frozenset[tuple[str, int]]) -> Any:
-    from uhashring import HashRing
-
     for name, weight in weights:
         if type(weight) is not int or not 1 <= weight <= MAX_WEIGHT:
             raise ConfigError(f"{name} has weight {weight!r}; give a whole number from 1 to 100")

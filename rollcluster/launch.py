@@ -77,14 +77,17 @@ def _launch(app: Application, given: Layer) -> NoReturn:
     """Fork the first template, which keeps what has been imported, and turn into the master."""
     environ = environ_at_launch()
     launch = describe_script(given, environ, app.serves_http)
-    settings, _ = load(given, environ, Files())
+    settings, variables = load(given, environ, Files())
     if settings.chdir:
         raise ConfigError("a script has begun before chdir can apply; start it in that directory")
+    process.flush_output()
+    if any(os.environ.get(name) != value for name, value in variables.items()):
+        _exec_master(launch, environ)  # our imports ran without the env file, so run them again
     seeds = _local_entries()
     inherited = [fd for fd in open_fds() if _is_inherited(fd, environ)]
     hazard = forkcheck.find_hazard(inherited)
     ours, theirs = socket.socketpair()
-    process.flush_output()
+    ours.set_inheritable(True)
     # The mask outlasts the exec, so an early signal waits for the master's handlers.
     signal.pthread_sigmask(signal.SIG_BLOCK, process.MASTERS_SIGNALS)
     if pid := forkcheck.fork():
@@ -119,11 +122,10 @@ def _become_first_template(
     first.run(app, settings, hazard)
 
 
-def _exec_master(launch: Launch, environ: Mapping[str, str], pid: int, channel: int) -> NoReturn:
+def _exec_master(launch: Launch, environ: Mapping[str, str], *first_template: int) -> NoReturn:
     description = os.memfd_create("rollcluster-launch", 0)
     os.write(description, encode(launch))
-    os.set_inheritable(channel, True)
-    command = [sys.executable, "-P", "-m", "rollcluster.main", description, pid, channel]
+    command = [sys.executable, "-P", "-m", "rollcluster.main", description, *first_template]
     os.chdir(launch.directory)
     os.execve(sys.executable, list(map(str, command)), environ)
 

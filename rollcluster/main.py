@@ -91,8 +91,8 @@ def _report(failure: Failure, premises: Premises) -> None:
 
 
 if __name__ == "__main__":
-    description, template_pid, channel = map(int, sys.argv[1:])
+    description, *forked = map(int, sys.argv[1:])
     with open(description, "rb") as file:
         file.seek(0)
         described = msgspec.msgpack.decode(file.read(), type=Launch)
-    run(described, (template_pid, socket.socket(fileno=channel)))
+    run(described, (forked[0], socket.socket(fileno=forked[1])) if forked else None)

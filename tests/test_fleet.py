@@ -347,6 +347,16 @@ def test_a_hub_needs_the_secret_and_can_insist_on_tls(site):
     fleet.host("c", trust, env=wrong, wait=False).wait_for_log("check the secret")
 
 
+def test_three_hubs_speak_tls_to_each_other(site):
+    make_certificate(site.path)
+    fleet = Fleet(site, 3, hub_flags=["--certfile=cert.pem", "--keyfile=key.pem", "--ca=cert.pem"])
+    a, b = (
+        fleet.host(name, f"--cluster-ca={site.path}/cert.pem", hub=hub)
+        for hub, name in enumerate("ab")
+    )
+    assert [a.eval("cache_sync.incr('n')"), b.eval("cache_sync.incr('n')")] == [1, 2]
+
+
 def test_an_existing_nats_with_its_own_login_and_the_usual_payload_limit(site):
     fleet = Fleet(site, start=False)
     host, port = fleet.addresses[0].split(":")

@@ -73,6 +73,13 @@ def test_a_script_that_changes_directory_and_loads_dotenv_gets_fresh_values(site
     assert cluster.eval("os.environ['COLOUR']") == "blue"
 
 
+def test_a_scripts_imports_see_the_env_file_from_the_first_release_on(site):
+    site.deploy(1, "COLOUR = os.getenv('COLOUR')")
+    site.write(".env", "COLOUR=red")
+    start = "rollcluster.start(probe.create_wsgi, port=0, env_file='.env')"
+    assert site.script(f"import probe, rollcluster; {start}").eval("COLOUR") == "red"
+
+
 def test_a_script_whose_import_starts_a_thread_has_it_in_every_worker(site):
     site.deploy(1, "ticker = threading.Thread(target=time.sleep, args=[999]); ticker.start()")
     cluster = site.script("import probe, rollcluster\n" + START.format("probe.create_wsgi", 2))

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -209,11 +210,11 @@ def test_orphans_of_the_app_are_reaped(site, as_pid_1):
 
 def test_the_apps_subprocesses_inherit_nothing_of_ours(site, interface):
     cluster = site.run(interface)
-    report = cluster.eval(
-        "__import__('subprocess').getoutput"
-        "('ls /proc/self/fd; grep -E \"Sig(Blk|Ign)\" /proc/self/status; env | grep ^_ROLL')"
-    )
-    assert report.split() == [*"0123", "SigBlk:", "0" * 16, "SigIgn:", "0" * 16]
+    command = "ls /proc/self/fd; grep -E 'Sig(Blk|Ign)' /proc/self/status; env | grep ^_ROLL"
+    *report, ignored = cluster.eval(f"__import__('subprocess').getoutput({command!r})").split()
+    assert report == [*"0123", "SigBlk:", "0" * 16, "SigIgn:"]
+    # A background shell, and libc's posix_spawn, ignore some for every child of theirs.
+    assert not int(ignored, 16) & ~int(subprocess.getoutput(command).split()[-1], 16)
     cluster.eval("os.system('ls /proc/self/fd > fds')")  # unlike subprocess, this closes nothing
     assert (site.path / "fds").read_text().split() == [*"0123"]
 

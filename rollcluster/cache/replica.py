@@ -18,10 +18,11 @@ from rollcluster.wire import dial
 class Table:
     """One store's entries. A snapshot replaces the dict whole, so readers need no lock."""
 
-    __slots__ = ("entries",)
+    __slots__ = ("entries", "has_lifetimes")
 
     def __init__(self) -> None:
         self.entries: dict[wire.Key, wire.Entry] = {}
+        self.has_lifetimes = False  # or ever had
 
 
 class Unlinked(Link):
@@ -97,8 +98,11 @@ class Replica:
                     table.entries = {}
                 elif entry is None:
                     before.pop(key, None)
-                else:
+                elif isinstance(entry, (list, tuple)):
+                    table.has_lifetimes = True
                     before[key] = entry = wire.restored(entry)
+                else:
+                    before[key] = entry
                 if heard:
                     self._tell((store, key, entry, pid), before)
 
@@ -106,6 +110,7 @@ class Replica:
         if isinstance(message, wire.SnapshotBegins) or self._loading is None:
             self._loading = defaultdict(Table)
         elif isinstance(message, wire.SnapshotPart):
+            self._loading[message.store].has_lifetimes |= message.has_lifetimes
             entries: Any = message.entries
             pairs: Iterable[Any] = zip(
                 message.keys,
@@ -118,6 +123,7 @@ class Replica:
         else:
             with self._applying:
                 for store in {*self.tables, *self._loading}:
+                    self.tables[store].has_lifetimes |= self._loading[store].has_lifetimes
                     self.tables[store].entries = self._loading[store].entries
                 self._loading = None
                 for listener in () if self.audience.deaf else self.audience.listeners:

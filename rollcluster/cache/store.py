@@ -144,6 +144,9 @@ class Store:
         return [to_id(k) for k, entry in self._all().items() if wire.live(entry, now) is not None]
 
     def __len__(self) -> int:
+        replica.link.refresh(self.name, None)
+        if not self._table.has_lifetimes:
+            return len(self._table.entries)
         now = time.monotonic()
         return sum(type(entry) is not tuple or entry[1] > now for entry in self._all().values())
 

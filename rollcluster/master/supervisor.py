@@ -206,7 +206,9 @@ class Supervisor:
                 self.releases.dismiss(number)
         if current and generation > 1:
             self.totals["reloads_failed" if failure else "reloads_complete"] += 1
-            if failure:
+            if failure and self.machine.stopping:
+                log.info("reload failed: %s", failure.reason)
+            elif failure:
                 members = self.machine.roster.members.values()
                 serving = {m.generation for m in members if m.phase is Phase.SERVING}
                 still = (
