@@ -315,6 +315,26 @@ def test_a_stop_finishes_running_and_queued_requests(site, interface, raw, backg
     assert not site.leftovers()
 
 
+def test_a_slow_shutdown_is_no_hang_and_background_tasks_are_cancelled(site):
+    site.deploy(
+        1,
+        """
+        async def background():
+            try:
+                await asyncio.sleep(1000)
+            finally:
+                note("cancelled")
+
+        tasks = []
+        rollcluster.on_worker_start(lambda: tasks.append(asyncio.create_task(background())))
+        rollcluster.on_worker_stop(lambda: asyncio.sleep(2))
+        """,
+    )
+    assert site.run("asgi", "--timeout=0.5", workers=1).stop() == 0
+    assert site.notes("shutdowns")
+    assert site.notes("cancelled")
+
+
 def test_a_second_interrupt_hurries(site, interface, background):
     cluster = site.run(interface)
     background(cluster.get, "/sleep?s=60")

@@ -39,6 +39,7 @@ def test_a_script_keeps_its_pid_sheds_its_memory_and_runs_once_per_release(site)
     assert cluster.wait() == 0
     assert site.notes("above") == ["['-m', 'argument']"] * 2
     assert not site.notes("below")
+    assert "WARNING" not in cluster.log
 
 
 def test_a_module_with_relative_imports_can_start_a_cluster(site):

@@ -76,9 +76,14 @@ class LoopEngine(HttpEngine):
 
     async def _finish(self) -> None:
         self.cut_connections()
-        if self.tasks:
-            for task in self.tasks:
-                task.cancel("the grace period has ended")
-            await asyncio.wait(self.tasks, timeout=_CANCEL_WAIT)
+        await _cancel(self.tasks)
         await hooks.stopping.arun()
         await self.lifespan.shutdown()
+        await _cancel(asyncio.all_tasks() - {asyncio.current_task()})  # the app's own
+
+
+async def _cancel(tasks: Collection[asyncio.Task[Any]]) -> None:
+    for task in tasks:
+        task.cancel("the worker is ending")
+    if tasks:
+        await asyncio.wait(tasks, timeout=_CANCEL_WAIT)

@@ -29,13 +29,14 @@ log = logging.getLogger("rollcluster")
 
 KEEP_DELETIONS = 600.0
 KEEP_HISTORY = 5.0  # so that a writer can still read back its record
+_LOADING = "this host is still loading the shared stores"
 _SLICE = 500  # entries between turns of the loop
 _DELETE_AT_ONCE = 32
 
 
 class SharedCache:
     def __init__(self, stream: Stream, relay: Relay) -> None:
-        self.problem: str | None = "it has not loaded the shared stores yet"
+        self.problem: str | None = _LOADING
         self.received = 0
         self.ledger = relay.ledger
         self._stream = stream
@@ -52,6 +53,7 @@ class SharedCache:
     # Reading the log
 
     async def run(self) -> None:
+        self.problem = _LOADING  # even on a return: NATS may have lost the stream meanwhile
         while True:
             try:
                 await self._follow()
@@ -68,6 +70,8 @@ class SharedCache:
             self._superseded, self._identity, self._current_at = [], info.created, 0
         # After a long absence, deletions that we missed may be gone from the log.
         is_whole = time.time() - self._current_at > KEEP_DELETIONS / 2
+        if is_whole:
+            self.problem = _LOADING
         heads, last = (Heads(), 0) if is_whole else (self._heads, self._applied)
         loaded: dict[Place, Record] = {}
         async with aclosing(self._stream.follow(last)) as messages:

@@ -5,7 +5,7 @@ import resource
 from contextlib import ExitStack
 
 from rollcluster.config.files import Files
-from rollcluster.config.load import load
+from rollcluster.config.load import check, load
 from rollcluster.master import listeners
 from rollcluster.master.logbook import Logbook
 from rollcluster.master.presence import Presence, write_pid_file
@@ -18,7 +18,7 @@ OPEN_FILES = 65536
 class Premises:
     def __init__(self, launch: Launch, cleanup: ExitStack) -> None:
         self.launch = launch
-        self.settings = settings = load(launch.given, os.environ, Files())[0]
+        self.settings = settings = load(check(launch.given, "at launch"), os.environ, Files())[0]
         _raise_open_files_limit()
         self.logbook = Logbook(settings)
         cleanup.callback(self.logbook.finish)

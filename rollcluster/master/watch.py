@@ -48,6 +48,8 @@ class Watch:
                 continue
             settings = worker.release.settings
             silence = now - max(worker.heard, self._awake_since) - REPORT_SLACK
+            # Other pools may hold the GIL for as long as their work takes.
+            must_report = worker.member.slot.pool == WEB and not worker.is_finishing
             if worker.heard == math.inf:
                 is_hook = worker.member.slot.pool == BEFORE_RELEASE
                 name = "release_timeout" if is_hook else "ready_timeout"
@@ -57,7 +59,7 @@ class Watch:
                     worker.kill(f"worker {worker} {reason}", with_stacks=True)
             elif now > worker.grace_ends + SHUTDOWN_ALLOWANCE:
                 worker.kill(f"worker {worker} outstayed its grace period", with_stacks=True)
-            elif worker.member.slot.pool == WEB and 0 < settings.timeout < silence:
+            elif must_report and 0 < settings.timeout < silence:
                 reason = f"is hung: it was blocked for {settings.timeout:g}s (see timeout)"
                 worker.kill(f"worker {worker} {reason}", with_stacks=True)
 

@@ -40,6 +40,7 @@ class Worker:
         self.forked = math.inf
         self.heard = math.inf  # when it last reported
         self.grace_ends = math.inf
+        self.is_finishing = False
         self.offers: deque[asyncio.Future[list[bool]]] = deque()
         self._on_message = on_message
         self._loop = asyncio.get_running_loop()
@@ -120,6 +121,8 @@ class Worker:
                     self._signal(signal.SIGKILL)
             case wire.Failed(reason, traceback, exit_code):
                 self.failure = self.failure or Failure(reason, traceback, exit_code)
+            case wire.Finishing():
+                self.is_finishing = True
             case wire.Taken(taken):
                 self.offers.popleft().set_result(taken)
             case _:

@@ -108,6 +108,10 @@ class Withdrawn(Message):
     """No new request will start here."""
 
 
+class Finishing(Message):
+    """It runs the app's shutdown, and reports no more."""
+
+
 class Vitals(Message):
     requests: int = 0
     errors: int = 0
@@ -182,6 +186,6 @@ to_template = msgspec.msgpack.Decoder(Import | Assign)
 from_template = msgspec.msgpack.Decoder(Imported | Failed | ChildExited | Logged)
 to_worker = msgspec.msgpack.Decoder(Accept | Park | Drain | Stop | Shed | Offer | Taken)
 from_worker = msgspec.msgpack.Decoder(
-    Started | Ready | Failed | Withdrawn | Vitals | Worn | Logged | Offer | Taken
+    Started | Ready | Failed | Withdrawn | Finishing | Vitals | Worn | Logged | Offer | Taken
 )
 to_steerer = msgspec.msgpack.Decoder(Steered)

@@ -248,6 +248,7 @@ class Life:
 
     def _leave(self) -> NoReturn:
         self._leaving.acquire()  # for good: both threads may get here
+        self._tell(wire.Finishing())
         self.engine.finish()
         process.finish_threads(self._permanent_threads, self._deadline)
         process.leave()
