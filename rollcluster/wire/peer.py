@@ -90,7 +90,10 @@ class Peer:
             self._loop.remove_writer(self._fd)
         self.channel.close()
         self._drop_outbox()
-        self.on_close()
+        on_close = self.on_close
+        # The callbacks lead back to this object, and a quiet master seldom collects cycles.
+        self.on_message = self.on_close = self.on_flushed = _nothing
+        on_close()
 
     def _write(self) -> None:
         try:
