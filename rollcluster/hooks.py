@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from rollcluster.errors import ConfigError
+from rollcluster.signatures import accepts
 
 log = logging.getLogger("rollcluster")
 
@@ -49,10 +50,8 @@ class Hooks:
 
 
 def _without_parameters(function: F, occasion: str) -> F:
-    try:
-        inspect.signature(function).bind()
-    except TypeError:
-        raise ConfigError(f"@{occasion} takes a function of no arguments: {function!r}") from None
+    if not accepts(function, 0):
+        raise ConfigError(f"@{occasion} takes a function of no arguments: {function!r}")
     return function
 
 
@@ -85,6 +84,8 @@ def on_worker_stop(function: F) -> F:
 
 def singleton(function: F) -> F:
     """Run in one supervised process of the cluster, never twice at once. Apply it at import."""
+    if not getattr(function, "__name__", "").isidentifier():  # its name tells it from the others
+        raise ConfigError(f"@singleton cannot take {function!r}; define a function with def")
     name = f"{function.__module__}.{function.__name__}".removeprefix("__main__.")
     singletons[name] = _without_parameters(function, "singleton")
     return function

@@ -18,8 +18,9 @@ from rollcluster.descriptors import open_fds
 from rollcluster.errors import ConfigError
 from rollcluster.hooks import Function
 from rollcluster.runtime import process
-from rollcluster.runtime.application import Application, accepts, from_factory
+from rollcluster.runtime.application import Application, from_factory
 from rollcluster.settings import Settings
+from rollcluster.signatures import accepts
 from rollcluster.wire import cache
 from rollcluster.wire.channel import encode
 from rollcluster.wire.messages import Launch

@@ -42,6 +42,22 @@ def test_hooks_run_once_each_and_in_order(site, interface, kind):
     assert len({*site.notes("before_release"), *site.notes("on_worker_start")}) == 4
 
 
+def test_a_builtin_may_be_a_hook(site):
+    site.deploy(1, "left = {'by': 'import'}; rollcluster.on_worker_start(left.clear)")
+    assert site.run("wsgi", workers=1).eval("left") == {}
+
+
+@pytest.mark.parametrize(
+    ("code", "remedy"),
+    [("on_drain(lambda worker: 0)", "of no arguments"), ("singleton(lambda: 0)", "with def")],
+)
+def test_an_unfit_function_is_refused(site, code, remedy):
+    site.deploy(1, f"rollcluster.{code}")
+    result = site.cli("run", "probe:create_wsgi()", "-b", "127.0.0.1:0")
+    assert result.returncode != 0
+    assert remedy in result.stderr
+
+
 def test_before_release_is_not_repeated_for_a_crashed_worker(site, preload):
     site.deploy(1, "rollcluster.before_release(lambda: cache_sync.incr('migrations'))")
     cluster = site.run("wsgi", preload, workers=1)

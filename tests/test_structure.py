@@ -10,8 +10,9 @@ IDENTITY = "worker's identity"  # `rollcluster.worker` itself, which imports not
 # Each may import only from itself and from those before it.
 LAYERS = [
     "errors", "settings", IDENTITY, "background", "descriptors", "logline", "logindex", "registry",
-    "hashring", "wire", "config", "hooks", "runtime", "cache", "cache_sync", "locator", "engines",
-    "tasks", "worker", "launch", "master", "fleet", "control", "main", "contrib", "cli", "__main__",
+    "signatures", "hashring", "wire", "config", "hooks", "runtime", "cache", "cache_sync",
+    "locator", "engines", "tasks", "worker", "launch", "master", "fleet", "control", "main",
+    "contrib", "cli", "__main__",
 ]  # fmt: skip
 PURE = [
     "master/rollout.py", "master/roster.py", "master/canary.py", "cache/ledger.py",

@@ -66,7 +66,8 @@ def test_each_fault_has_its_own_exception(site):
     kind, message, traceback = fault("'jobs.fail'", "'why'")
     assert (kind, message) == ("TaskFailed", "jobs.fail raised KeyError: 'why'")
     assert "jobs.py" in traceback
-    assert fault("'jobs.echo'", "b'bytes'")[0] == "BadPayload"
+    for not_json in "b'bytes'", "float('nan')", "{1}", "(loop := [], loop.append(loop))":
+        assert fault("'jobs.echo'", not_json)[0] == "BadPayload"
     assert fault("'jobs.echo'", "'x' * 40_000_000")[0] == "PayloadTooLarge"
     assert fault("'jobs.inflate'", "40_000_000")[0] == "PayloadTooLarge"
     assert fault("'jobs.nap'", "60", "timeout=0.2")[0] == "TaskTimeout"

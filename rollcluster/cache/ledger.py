@@ -70,8 +70,10 @@ class Ledger:
 
     def put(self, shelf: Shelf, key: Key, entry: Entry, size: int, pid: int) -> None:
         """Store an entry for which there is room in the cache."""
-        if key in shelf.entries:
-            self._unlist(shelf, key)
+        # Where entries are evicted, a rewritten one must become the newest.
+        old = shelf.entries.pop(key, None) if shelf.evict else shelf.entries.get(key)
+        if old is not None:
+            self._discount(shelf, key, old)
         shelf.entries[key] = entry
         shelf.size += size
         self.size += size
@@ -224,11 +226,10 @@ class Ledger:
 
     def _delete(self, shelf: Shelf, key: Key, pid: int) -> None:
         if key in shelf.entries:
-            self._unlist(shelf, key)
+            self._discount(shelf, key, shelf.entries.pop(key))
             self._changed((shelf.name, key, None, pid))
 
-    def _unlist(self, shelf: Shelf, key: Key) -> None:
-        entry = shelf.entries.pop(key)
+    def _discount(self, shelf: Shelf, key: Key, entry: Entry) -> None:
         size = cost(key, entry)
         shelf.size -= size
         self.size -= size

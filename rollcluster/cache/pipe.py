@@ -229,6 +229,8 @@ class PipeLink(Link):
             while wait_for(self._channel.fileno(), select.POLLIN, None):
                 while self._read_in_turn():
                     pass
+                if self._channel.is_within_frame:
+                    continue  # a rest now would let a stream of large values outrun us
                 self._catch_up()
                 time.sleep(_REST if self._replica.audience.listeners else _REST_UNHEARD)
 

@@ -9,11 +9,13 @@ import asyncio
 import bisect
 import itertools
 import logging
+import mmap
 import operator
 import os
 import socket
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from rollcluster.cache.board import ALL, MASTER_SEAT, SEATS, Board
 from rollcluster.cache.ledger import Ledger, Shelf
@@ -30,6 +32,7 @@ RELAY_DELAY = 0.001  # gathers changes into batches; a reader that needs one soo
 _REQUESTS_PER_TURN = 512
 _PART_ENTRIES = 2048
 _PART_SIZE = 256 * 1024
+_SOCKET_BUFFER = 2 * MB
 
 
 SharedDecider = Callable[[wire.Request, int, Callable[[wire.Answer], None]], None]
@@ -72,7 +75,7 @@ class Relay:
         self._leaving: list[Subscriber] = []
         kind = socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK
         self._queue, self._queue_entrance = socket.socketpair(socket.AF_UNIX, kind)
-        self._queue_entrance.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * MB)
+        self._queue_entrance.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
         self._loop.add_reader(self._queue.fileno(), self._take_requests)
 
     def join(self, peer: Peer, pid: int) -> None:
@@ -83,6 +86,7 @@ class Relay:
             return
         subscriber = self._seats[seat] = Subscriber(peer, seat, pid, self._board.counters[seat])
         self._board.seats_used[0] = max(self._board.seats_used[0], seat + 1)
+        peer.channel.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
         peer.on_close = lambda: self._leave(subscriber)
         peer.send(
             wire.Welcome(seat, self.timeout, bool(self._decide_shared)),
@@ -129,7 +133,7 @@ class Relay:
             except BlockingIOError:
                 self._free_seats()
                 break
-            request = decode(_read_and_close(ancillary[0][2]) if ancillary else packet)
+            request = _read_large(ancillary[0][2]) if ancillary else decode(packet)
             writer = seats[request.seat]
             if type(request) is wire.Sync:
                 self._publish()
@@ -271,7 +275,9 @@ def _parts(shelf: Shelf) -> Iterator[wire.SnapshotPart]:
         yield wire.SnapshotPart(shelf.name, keys[:count], entries[:count], bool(shelf.due))
 
 
-def _read_and_close(descriptor: bytes) -> bytes:
-    with open(array.array("i", descriptor)[0], "rb", buffering=0) as file:
-        file.seek(0)
-        return file.readall()
+def _read_large(descriptor: bytes) -> Any:
+    with (
+        open(array.array("i", descriptor)[0], "rb", buffering=0) as file,
+        mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ) as data,
+    ):
+        return wire.requests.decode(data)

@@ -1,6 +1,7 @@
 """Everything that derives from the fleet's secret. The secret itself never leaves a host."""
 
 import hmac
+from hashlib import blake2b
 
 _SIGNATURE_SIZE = 32
 
@@ -14,7 +15,7 @@ class Keys:
 
     def name(self, text: str) -> str:
         """A token that is valid in any subject or stream name, and tells nothing of the text."""
-        return hmac.digest(self._signing, b"name " + text.encode(), "sha256")[:16].hex()
+        return self._sign(b"name " + text.encode(), 16).hex()
 
     def seal(self, subject: str, body: bytes) -> bytes:
         return self._signature(subject, body) + body
@@ -25,7 +26,10 @@ class Keys:
         return body if hmac.compare_digest(signature, self._signature(subject, body)) else None
 
     def _signature(self, subject: str, body: bytes) -> bytes:
-        return hmac.digest(self._signing, b"seal %b %b" % (subject.encode(), body), "sha256")
+        return self._sign(b"seal %b %b" % (subject.encode(), body), _SIGNATURE_SIZE)
+
+    def _sign(self, data: bytes, size: int) -> bytes:
+        return blake2b(data, key=self._signing, digest_size=size).digest()  # quicker than HMAC
 
     def _derive(self, purpose: str) -> bytes:
         return hmac.digest(self._secret, f"rollcluster {purpose}".encode(), "sha256")

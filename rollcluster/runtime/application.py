@@ -14,6 +14,7 @@ from rollcluster.config.fields import suggest
 from rollcluster.errors import ConfigError
 from rollcluster.hooks import Function
 from rollcluster.settings import Settings
+from rollcluster.signatures import accepts
 from rollcluster.wire.messages import Interface
 
 
@@ -111,16 +112,6 @@ def warm_frameworks() -> None:
 
         if getattr(settings, "ROOT_URLCONF", None):
             _ = get_resolver().reverse_dict
-
-
-def accepts(function: Any, count: int) -> bool:
-    try:
-        inspect.signature(function).bind(*range(count))
-    except TypeError:
-        return False
-    except ValueError:  # written in C, with no signature
-        pass
-    return True
 
 
 def _parse(expression: str, target: str) -> tuple[str, Callable[[Any], Any] | None]:

@@ -14,8 +14,9 @@ import msgspec
 from rollcluster.config.fields import suggest
 from rollcluster.errors import ConfigError
 from rollcluster.runtime import process
-from rollcluster.runtime.application import accepts, import_module
+from rollcluster.runtime.application import import_module
 from rollcluster.settings import MB, Service
+from rollcluster.signatures import accepts
 from rollcluster.wire import tasks as wire
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -64,8 +65,19 @@ class Codec(NamedTuple):
 
 
 # The standard encoder refuses bytes and NaN, which msgspec's would turn into something else.
-_to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
-JSON = Codec(lambda value: _to_json(value).encode(), msgspec.json.Decoder().decode)
+# `json.dumps` builds this one anew each time, which would add a tenth to a small call.
+_to_json = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+    markers=None,
+    default=json.JSONEncoder().default,
+    encoder=json.encoder.encode_basestring_ascii,
+    indent=None,
+    key_separator=":",
+    item_separator=",",
+    sort_keys=False,
+    skipkeys=False,
+    allow_nan=False,
+)
+JSON = Codec(lambda value: "".join(_to_json(value, 0)).encode(), msgspec.json.Decoder().decode)
 
 
 @functools.cache

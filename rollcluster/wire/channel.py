@@ -69,9 +69,10 @@ class Channel:
         sock.set_inheritable(False)
         self.sock = sock
         self.decoder = decoder
-        self.inbox: deque[tuple[bytes | bytearray, Sequence[int]]] = deque()
+        self.inbox: deque[tuple[bytes | memoryview, Sequence[int]]] = deque()
         self._sending = threading.RLock()
-        self._partial = bytearray()
+        self._partial: list[bytes] = []
+        self._missing = 0  # bytes, before the partial frame is worth another look
         self._fd_sets: deque[Sequence[int]] = deque()
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
@@ -120,24 +121,35 @@ class Channel:
             # At the limit of open files the set comes short, or empty. Receivers count it.
             self._fd_sets.append(array.array("i", ancillary[0][2] if ancillary else b"").tolist())
         if self._partial:
-            self._partial += data
-            del self._partial[: self._split(self._partial)]
-        elif (used := self._split(data)) < len(data):
-            self._partial += data[used:]
+            self._partial.append(data)
+            self._missing -= len(data)
+            if self._missing > 0:
+                return True
+            data = b"".join(self._partial)
+            self._partial.clear()
+        self._split(data)
         return True
+
+    @property
+    def is_within_frame(self) -> bool:
+        return bool(self._partial)
 
     def pop(self) -> Delivery:
         """The first message of the inbox. Decoding waits until now, as the decoder may change."""
         body, fds = self.inbox.popleft()
         return self.decoder.decode(body), fds
 
-    def _split(self, data: bytes | bytearray) -> int:
-        """Move the whole frames to the inbox, and return their size."""
+    def _split(self, data: bytes) -> None:
+        """Move the whole frames to the inbox, and keep the rest."""
         start, size = 0, len(data)
-        while (body := start + _HEADER_SIZE) <= size:
+        while (end := start + _HEADER_SIZE) <= size:
             length, with_fds = _HEADER.unpack_from(data, start)
-            if body + length > size:
+            body, end = end, end + length
+            if end > size:
                 break
-            start = body + length
-            self.inbox.append((data[body:start], self._fd_sets.popleft() if with_fds else ()))
-        return start
+            content = data[body:end] if length < _READ_SIZE else memoryview(data)[body:end]
+            self.inbox.append((content, self._fd_sets.popleft() if with_fds else ()))
+            start = end
+        if start < size:
+            self._partial.append(data[start:])
+            self._missing = end - size

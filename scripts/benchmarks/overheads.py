@@ -22,9 +22,9 @@ def measure(sheet):
                 serving(site, OURS, f"on_{name.lower()}:{interface}", interface, 1) as normal,
                 serving(site, OURS, f"unwrapped:{interface}", interface, 1) as bare,
             ):
-                for _ in range(3):
-                    for column, program in ("with counting", normal), ("without", bare):
-                        sheet.add(COUNTING, name, column, wrk(site, program.port, seconds=1)[0])
+                turns = [("with counting", normal), ("without", bare)]
+                for column, program in [*turns, *reversed(turns)] * 3:
+                    sheet.add(COUNTING, name, column, wrk(site, program.port, seconds=1)[0])
         for interface in "ASGI", "WSGI":
             cluster = site.run(interface.lower(), workers=4)
             time.sleep(1)

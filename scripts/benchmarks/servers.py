@@ -50,7 +50,8 @@ def serving(site, server, app, interface, workers):
     program = site.spawn(_BIN / name, *words)
     program.port = port
     try:
-        until(lambda: answers(port), 120)
+        until(lambda: answers(port) or program.process.poll() is not None, 120)
+        assert program.process.poll() is None, program.log
         program.first_answer = time.time()
         wait_until_quiet(program)
         yield program
