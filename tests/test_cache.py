@@ -155,6 +155,33 @@ def test_a_stopped_worker_delays_nobody_and_is_told_of_its_new_snapshot(site):
     assert cluster.eval("mirror, resets") == [expected, []]
 
 
+CHURN = """
+    import random
+
+    def churn(dice=random.Random(1)):
+        while not noted("enough"):
+            for id in dice.choices(range(60_000), k=20):
+                cache_sync.save(id, dice.random(), ttl=dice.choice([None, 1000]))
+                cache_sync.delete(dice.randrange(60_000))
+
+    def digest():
+        return hash(frozenset(cache_sync.items()))
+"""
+
+
+def test_changes_during_a_long_snapshot_are_not_lost(site, background):
+    site.deploy(1, CHURN)
+    cluster = site.run("wsgi", workers=1)
+    with cluster.connect() as writer:
+        writer.eval("sum(cache_sync.save(id, 0) for id in range(60_000))")
+        churning = background(writer.eval, "churn()")
+        assert site.cli("scale", 3).returncode == 0
+        until(lambda: len(cluster.pids()) == 3)
+        site.note("enough")
+        churning.result()
+    assert len({worker.eval("digest()") for worker in cluster.each_worker()}) == 1
+
+
 def test_a_stopped_master_means_an_error_at_the_deadline_and_current_reads_go_on(site):
     cluster = site.run("wsgi", "--cache-timeout=0.5", workers=1)
     with cluster.connect() as worker:

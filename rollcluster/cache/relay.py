@@ -226,7 +226,7 @@ class Relay:
             self._loop.call_soon(self._feed, subscriber)
 
     def _feed(self, subscriber: Subscriber) -> None:
-        """Send one part of a snapshot. Live changes go between parts, so all ends up current."""
+        """Send one part of a snapshot. The replica keeps the changes between parts for the end."""
         if subscriber.peer.closed or subscriber.peer.unsent:
             return
         self._publish()
@@ -264,15 +264,18 @@ class Relay:
 
 
 def _parts(shelf: Shelf) -> Iterator[wire.SnapshotPart]:
-    """Each part has its keys' entries as they are when it is asked for. The loops run in C."""
-    all_keys, start = list(shelf.entries), 0
-    while keys := all_keys[start : start + _PART_ENTRIES]:
-        entries = list(map(shelf.entries.get, keys))
-        values = [e[0] if type(e) is tuple else e for e in entries] if shelf.due else entries
+    """The entries as they are when the first part is asked for. The loops run in C."""
+    # An OrderedDict's own iterators would look up each key.
+    keys, all_entries = list(dict.keys(shelf.entries)), list(dict.values(shelf.entries))
+    has_lifetimes, start = bool(shelf.due), 0
+    while entries := all_entries[start : start + _PART_ENTRIES]:
+        values = [e[0] if type(e) is tuple else e for e in entries] if has_lifetimes else entries
         sizes = list(itertools.accumulate(map(operator.length_hint, values)))
-        count = bisect.bisect(sizes, _PART_SIZE) + 1
-        start += min(count, len(keys))
-        yield wire.SnapshotPart(shelf.name, keys[:count], entries[:count], bool(shelf.due))
+        stop = start + min(bisect.bisect(sizes, _PART_SIZE) + 1, len(entries))
+        yield wire.SnapshotPart(
+            shelf.name, keys[start:stop], all_entries[start:stop], has_lifetimes
+        )
+        start = stop
 
 
 def _read_large(descriptor: bytes) -> Any:

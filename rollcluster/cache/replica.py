@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -25,6 +25,23 @@ class Table:
         self.has_lifetimes = False  # or ever had
 
 
+Tables = defaultdict[str, Table]
+
+
+class Snapshot:
+    """One that is still arriving."""
+
+    def __init__(self) -> None:
+        self.tables: Tables = defaultdict(Table)
+        self.later_changes: list[wire.Change] = []
+
+    def add(self, part: wire.SnapshotPart) -> None:
+        table = self.tables[part.store]
+        table.has_lifetimes |= part.has_lifetimes
+        entries = map(wire.restored, part.entries) if part.has_lifetimes else part.entries
+        table.entries.update(zip(part.keys, entries, strict=True))
+
+
 class Unlinked(Link):
     """Links up at first use, so that importing the cache opens nothing."""
 
@@ -42,12 +59,12 @@ class Unlinked(Link):
 
 class Replica:
     def __init__(self) -> None:
-        self.tables: defaultdict[str, Table] = defaultdict(Table)
+        self.tables: Tables = defaultdict(Table)
         self.audience = Audience()
         self.link: Link = Unlinked(self.connect)
         self._limits: dict[str, tuple[int | None, bool, bool]] = {}
         self.local_stores: set[str] = set()
-        self._loading: defaultdict[str, Table] | None = None
+        self._snapshot: Snapshot | None = None
         self._connecting = threading.RLock()
         self._applying = threading.Lock()
         os.register_at_fork(after_in_child=self._reset_after_fork)
@@ -89,50 +106,50 @@ class Replica:
 
     def apply(self, changes: list[wire.Change]) -> None:
         with self._applying:
-            tables = self.tables if self._loading is None else self._loading
-            heard = self.audience.listeners and tables is self.tables and not self.audience.deaf
-            for store, key, entry, pid in changes:
-                table = tables[store]
-                before = table.entries
-                if key is None:
-                    table.entries = {}
-                elif entry is None:
-                    before.pop(key, None)
-                elif isinstance(entry, (list, tuple)):
-                    table.has_lifetimes = True
-                    before[key] = entry = wire.restored(entry)
-                else:
-                    before[key] = entry
-                if heard:
-                    self._tell((store, key, entry, pid), before)
+            if self._snapshot:
+                self._snapshot.later_changes += changes
+            else:
+                is_heard = bool(self.audience.listeners) and not self.audience.deaf
+                self._change(self.tables, changes, is_heard)
 
     def load(self, message: wire.SnapshotBegins | wire.SnapshotPart | wire.SnapshotEnds) -> None:
-        if isinstance(message, wire.SnapshotBegins) or self._loading is None:
-            self._loading = defaultdict(Table)
+        if isinstance(message, wire.SnapshotBegins) or self._snapshot is None:
+            self._snapshot = Snapshot()
         elif isinstance(message, wire.SnapshotPart):
-            self._loading[message.store].has_lifetimes |= message.has_lifetimes
-            entries: Any = message.entries
-            pairs: Iterable[Any] = zip(
-                message.keys,
-                map(wire.restored, entries) if message.has_lifetimes else entries,
-                strict=True,
-            )
-            if None in entries:
-                pairs = (pair for pair in pairs if pair[1] is not None)
-            self._loading[message.store].entries.update(pairs)
+            self._snapshot.add(message)
         else:
-            with self._applying:
-                for store in {*self.tables, *self._loading}:
-                    self.tables[store].has_lifetimes |= self._loading[store].has_lifetimes
-                    self.tables[store].entries = self._loading[store].entries
-                self._loading = None
-                for listener in () if self.audience.deaf else self.audience.listeners:
-                    missed = not isinstance(self.link, Unlinked)
-                    listener.start_over(self.tables[listener.store].entries, missed)
+            self._switch_to(self._snapshot)
 
     def lose(self, link: Link) -> None:
         if self.link is link:
             self.link = Unlinked(self.connect)
+
+    def _switch_to(self, snapshot: Snapshot) -> None:
+        self._change(snapshot.tables, snapshot.later_changes, is_heard=False)
+        with self._applying:
+            for store in {*self.tables, *snapshot.tables}:
+                self.tables[store].has_lifetimes |= snapshot.tables[store].has_lifetimes
+                self.tables[store].entries = snapshot.tables[store].entries
+            self._snapshot = None
+            for listener in () if self.audience.deaf else self.audience.listeners:
+                missed = not isinstance(self.link, Unlinked)
+                listener.start_over(self.tables[listener.store].entries, missed)
+
+    def _change(self, tables: Tables, changes: list[wire.Change], is_heard: bool) -> None:
+        for store, key, entry, pid in changes:
+            table = tables[store]
+            before = table.entries
+            if key is None:
+                table.entries = {}
+            elif entry is None:
+                before.pop(key, None)
+            elif isinstance(entry, (list, tuple)):
+                table.has_lifetimes = True
+                before[key] = entry = wire.restored(entry)
+            else:
+                before[key] = entry
+            if is_heard:
+                self._tell((store, key, entry, pid), before)
 
     def _tell(self, change: wire.Change, before: dict[wire.Key, wire.Entry]) -> None:
         store, key, entry, pid = change
@@ -148,7 +165,7 @@ class Replica:
         """The child must not speak from its parent's seat. It joins anew if it uses the cache."""
         self._connecting = threading.RLock()
         self._applying = threading.Lock()
-        self._loading = None
+        self._snapshot = None
         self.audience.reset_after_fork()
         if isinstance(self.link, LocalLink):
             self.link.deciding = threading.Lock()

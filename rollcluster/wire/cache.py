@@ -134,7 +134,7 @@ class SnapshotBegins(Message):
 class SnapshotPart(Message):
     store: str
     keys: list[Key]
-    entries: list[Entry | None]  # None for a key that was deleted meanwhile
+    entries: list[Entry]
     has_lifetimes: bool
 
 
