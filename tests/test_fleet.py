@@ -3,8 +3,6 @@
 import asyncio
 import itertools
 import json
-import os
-import shutil
 import signal
 import time
 from collections import Counter
@@ -15,6 +13,7 @@ import pytest
 
 from rollcluster.fleet.keys import Keys
 from tests.support.fleet import SECRET, Fleet, names, wait_until_met
+from tests.support.operator import make_operator
 from tests.support.site import Connection, RemoteError, is_alive, until
 from tests.support.tls import make_certificate
 from tests.support.traffic import Traffic
@@ -359,14 +358,35 @@ def test_three_hubs_speak_tls_to_each_other(site):
 
 def test_an_existing_nats_with_its_own_login_and_the_usual_payload_limit(site):
     fleet = Fleet(site, start=False)
-    host, port = fleet.addresses[0].split(":")
-    program = shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin")
-    flags = "-js", "-sd", "data", "-a", host, "-p", port, "--user", "me", "--pass", "p@ss"
-    site.spawn(program, *flags).wait_for_log("Server is ready")
-    url = f"nats://me:p%40ss@{host}:{port}"
+    fleet.start_plain_nats("--user", "me", "--pass", "p@ss")
+    url = f"nats://me:p%40ss@{fleet.addresses[0]}"
     a, b = fleet.host("a", url=url), fleet.host("b", url=url, toml=JOBS.format(1))
     wait_until_met(a, b)
     assert a.eval("len(rollcluster.call('jobs.echo', 'x' * 5_000_000))") == 5_000_000
     a.eval("[cache_sync.save(n, 'x' * 900_000) and 0 for n in range(100)]")
     assert fleet.host("c", url=url).eval("len(cache_sync.store())") == 100  # as no slow consumer
     assert "p%40ss" not in a.log + json.dumps(a.status())
+
+
+def test_an_existing_nats_that_wants_a_client_certificate(site):
+    make_certificate(site.path)
+    pair = [(site.path / name).read_text() for name in ("cert.pem", "key.pem")]
+    fleet = Fleet(site, start=False)
+    fleet.start_plain_nats(
+        "--tlsverify", "--tlscert=cert.pem", "--tlskey=key.pem", "--tlscacert=cert.pem"
+    )
+    trust = f"--cluster-ca={site.path}/cert.pem"
+    identity = f"--cluster-certfile={site.write('client.pem', ''.join(pair))}"
+    assert fleet.host("a", trust, identity).eval("cache_sync.incr('n')") == 1
+    fleet.host("b", trust, wait=False).wait_for_log("cannot reach NATS")
+
+
+def test_an_existing_nats_that_wants_a_credentials_file_however_it_was_saved(site):
+    configuration, credentials = make_operator()
+    fleet = Fleet(site, start=False)
+    fleet.start_plain_nats("-c", site.write("nats.conf", configuration))
+    saved = {"clean": credentials, "windows": "\ufeff" + credentials.replace("\n", "\r\n")}
+    for count, (name, text) in enumerate(saved.items(), 1):
+        host = fleet.host(name, f"--cluster-credentials={site.write(f'{name}.creds', text)}")
+        assert host.eval("cache_sync.incr('n')") == count
+    fleet.host("stranger", wait=False).wait_for_log("cannot reach NATS")

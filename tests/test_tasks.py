@@ -99,6 +99,16 @@ def test_a_call_whose_worker_dies_is_rerun_only_if_that_is_safe(site, background
     assert len(site.notes("blocked")) == runs
 
 
+def test_a_call_times_out_though_the_master_does_not_read_it(site):
+    cluster = serve(site)
+    with cluster.connect() as worker:
+        worker.eval("call('jobs.echo', 1)")
+        cluster.signal(signal.SIGSTOP)
+        assert worker.eval("fault('jobs.echo', 'x' * 9_000_000, timeout=0.3)")[0] == "TaskTimeout"
+        cluster.signal(signal.SIGCONT)
+        assert worker.eval("call('jobs.echo', 2)") == 2
+
+
 def test_a_task_that_its_caller_gave_up_on_long_ago_is_a_hang(site):
     cluster = serve(site, "--timeout=1", workers=1)
     assert cluster.eval("fault('jobs.block', 'never', timeout=0.2)")[0] == "TaskTimeout"

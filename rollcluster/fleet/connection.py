@@ -45,7 +45,8 @@ class Connection:
         self._first_host = urls[0].hostname
         self._given = set(self.servers)
         self._options = _login(urls[0].username, urls[0].password, settings, keys)
-        if settings.cluster_ca or any(url.scheme == "tls" for url in urls):
+        has_tls_files = settings.cluster_ca or settings.cluster_certfile
+        if has_tls_files or any(url.scheme == "tls" for url in urls):
             self._options["tls"] = _tls_context(settings)
 
     async def run(self, session: Callable[[Client], Awaitable[None]]) -> None:

@@ -162,7 +162,7 @@ class _Job:
         except IndexError:
             channel = Channel(dial.dial(), wire.to_caller)
         try:
-            channel.send(question)
+            channel.send(question, deadline=self._work.deadline)
             while not take(answer := channel.receive(self._work.deadline - time.monotonic())[0]):
                 pass
         except BaseException as error:

@@ -29,6 +29,7 @@ _READ_FLAGS = int(socket.MSG_CMSG_CLOEXEC)
 _DONT_WAIT = int(socket.MSG_DONTWAIT)
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _TRUNCATED = int(socket.MSG_CTRUNC)
+SEND_FLAGS = _DONT_WAIT | _NO_SIGNAL
 
 Decoder = msgspec.msgpack.Decoder[Any]
 Delivery = tuple[Any, Sequence[int]]
@@ -87,13 +88,17 @@ class Channel:
         while self._fd_sets:
             close_all(self._fd_sets.pop())
 
-    def send(self, message: Message, fds: Sequence[int] = ()) -> None:
+    def send(self, message: Message, fds: Sequence[int] = (), deadline: float = math.inf) -> None:
+        """At the deadline this raises TimeoutError, and the channel is of no further use."""
         data = frame(message, bool(fds))
         with self._sending:
-            if fds:
-                data = data[self.sock.sendmsg([data], rights(fds), _NO_SIGNAL) :]
-            if data:
-                self.sock.sendall(data, _NO_SIGNAL)
+            sent = self.sock.sendmsg([data], rights(fds), _NO_SIGNAL) if fds else 0
+            while sent < len(data):
+                try:
+                    sent += self.sock.send(memoryview(data)[sent:] if sent else data, SEND_FLAGS)
+                except BlockingIOError:
+                    if not wait_for(self.fileno(), select.POLLOUT, deadline - time.monotonic()):
+                        raise TimeoutError from None
 
     def receive(self, timeout: float = math.inf) -> Delivery:
         """Wait for the next message. Raises TimeoutError, or EOFError if the other end is gone."""

@@ -9,9 +9,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from rollcluster.wire.channel import Channel, Decoder, Message, close_all, frame, rights
+from rollcluster.wire.channel import SEND_FLAGS, Channel, Decoder, Message, close_all, frame, rights
 
-_SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _FRAMES_PER_WRITE = 256
 
 
@@ -48,7 +47,7 @@ class Peer:
         data = frame(message, bool(fds))
         if not fds and not self._outbox:
             try:
-                if not (data := data[self.channel.sock.send(data, _SEND_FLAGS) :]):
+                if not (data := data[self.channel.sock.send(data, SEND_FLAGS) :]):
                     return
             except OSError:
                 pass  # `_write` deals with it
@@ -120,7 +119,7 @@ class Peer:
         if len(outbox) > 1:
             rest = itertools.islice(outbox, 1, _FRAMES_PER_WRITE)
             frames += (data for data, _ in itertools.takewhile(lambda item: not item[1], rest))
-        sent = self.channel.sock.sendmsg(frames, rights(fds), _SEND_FLAGS)
+        sent = self.channel.sock.sendmsg(frames, rights(fds), SEND_FLAGS)
         close_all(fds)
         self.unsent -= sent
         for data in frames:

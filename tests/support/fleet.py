@@ -1,6 +1,8 @@
 """Real hubs, and several masters on this machine that stand in for hosts."""
 
 import asyncio
+import os
+import shutil
 import socket
 from contextlib import suppress
 
@@ -46,6 +48,13 @@ class Fleet:
         flags = f"--bind={self.addresses[number]}", f"--data=hub{number}", *peers, *self._hub_flags
         self.hubs[number] = self.site.spawn(COMMAND, "hub", *flags)
         self.hubs[number].wait_for_log("Server is ready")
+
+    def start_plain_nats(self, *flags):
+        """One that `rollcluster hub` has not configured."""
+        host, port = self.addresses[0].split(":")
+        program = shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin")
+        server = self.site.spawn(program, "-js", "-sd", "data", "-a", host, "-p", port, *flags)
+        server.wait_for_log("Server is ready")
 
     def kill_hub(self, number):
         self.hubs[number].process.kill()
