@@ -273,6 +273,22 @@ def test_memoize_computes_once_even_if_the_computing_worker_dies(site, interface
     assert [cluster.eval("compute('go')"), cluster.eval("lasting()")] == [2, 1]
 
 
+CLOSURES = """
+    def memoize_for(user):
+        return cache_sync.memoize()(lambda: [user["name"], os.getpid()])
+
+    at_import = memoize_for({"name": "everyone"})
+"""
+
+
+def test_closures_of_different_requests_never_share_results(site):
+    site.deploy(1, CLOSURES)
+    a, b = site.run("wsgi").each_worker()
+    assert [each.eval("at_import()") for each in (a, b)] == [["everyone", a.pid]] * 2
+    assert a.eval("memoize_for({'name': 'Ann'})()") == ["Ann", a.pid]
+    assert b.eval("memoize_for({'name': 'Bob'})()") == ["Bob", b.pid]
+
+
 def test_the_cache_command(site):
     cluster = site.run("wsgi")
     site.cli("cache", "save", "a", '{"b": [1]}').check_returncode()

@@ -135,6 +135,9 @@ def memoized(function: Callable[P, R], memo: Memo) -> Callable[P, R]:
 
 def _identity(function: Callable[..., Any]) -> bytes:
     """Tells apart functions of one name: lambdas, and closures over different values."""
+    if worker._has_started and ("<" in function.__qualname__ or inspect.ismethod(function)):
+        # Up to then all workers define the same, in one order. This may hold a request's data.
+        return secrets.token_bytes(16)
     captured = []
     for cell in getattr(function, "__closure__", None) or ():
         with suppress(ValueError):  # not assigned yet

@@ -12,6 +12,7 @@ pool: str | None = None
 draining: bool
 """True once the worker has been told to finish. Long responses and loops should then end."""
 
+_has_started = False
 _draining = False
 _draining_is_watched = False
 

@@ -87,6 +87,7 @@ class Life:
         replica.connect()
         self.engine = self._make_engine(cluster, app, listeners)
         self.engine.start()
+        worker._has_started = True
         logs.route(self._settings)
         process.handle_signals(self._terminate)
         replica.audience.loop = self.engine.loop

@@ -7,7 +7,6 @@ from scripts.benchmarks.servers import total, wait_until_quiet
 from tests.support.site import Site
 from tests.support.traffic import Traffic, post, read_answer
 
-ONCE = True
 TABLE = "A reload under traffic"
 TIME, MEMORY, LOST = "time (s)", "PSS (MiB)", "lost"
 # Workers, open connections and cache entries; then the factor between the two sizes.
@@ -65,7 +64,8 @@ def _failures(sockets, version):
 
 
 def judge(sheet):
-    sheet.target("Lost at any size", sum(sheet.column(TABLE, LOST).values()), "≤", 0)
+    lost = sum(sheet.total(TABLE, row, LOST) for row in sheet.rows(TABLE))
+    sheet.target("Lost at any size", lost, "≤", 0)
     for interface in "ASGI", "WSGI":
         for name, (small, large, factor) in PAIRS.items():
             before, after = (sheet.row(TABLE, _row(interface, size)) for size in (small, large))

@@ -5,7 +5,7 @@ import os
 from scripts.benchmarks.servers import new_site, serving, wrk
 from scripts.benchmarks.sheet import OURS, peers
 
-RATE, P99 = "Requests per second", "p99 (ms)"
+RATE, P99, OTHER_LOADS = "Requests per second", "p99 (ms)", "The same ratios under other loads"
 GRANIAN = f"{OURS} granian"
 APPS = {
     "raw ASGI": "on_raw:asgi",
@@ -43,15 +43,20 @@ def measure(sheet):
 
 def judge(sheet):
     for name, app in APPS.items():
-        rates, engine = sheet.row(RATE, f"{name}, small"), SERVERS[app[-4:]][1]
-        best = max(rates[OURS], rates[GRANIAN])
-        sheet.target(
-            f"{name}: on {engine} / {engine} alone", rates[OURS] / rates[engine], "≥", 0.97
-        )
-        sheet.target(
-            f"{name}: on granian / granian alone", rates[GRANIAN] / rates["granian"], "≥", 0.97
-        )
-        sheet.target(f"{name}: best engine / best peer", best / max(peers(rates)), "≥", 0.97)
-        if name == "Flask":
-            gunicorn = max(rates["gunicorn"], rates["gunicorn sync"])
-            sheet.target("Flask: best engine / gunicorn", best / gunicorn, "≥", 2.5)
+        engine = SERVERS[app[-4:]][1]
+        for load in LOADS:
+            rates = sheet.row(RATE, f"{name}, {load}")
+            best = max(rates[OURS], rates[GRANIAN])
+            ratios = {
+                "default engine / that engine alone": rates[OURS] / rates[engine],
+                "on granian / granian alone": rates[GRANIAN] / rates["granian"],
+                "best engine / best peer": best / max(peers(rates)),
+            }
+            for column, ratio in ratios.items():
+                if load == "small":
+                    sheet.target(f"{name}: {column}", ratio, "≥", 0.97)
+                else:
+                    sheet.add(OTHER_LOADS, f"{name}, {load}", column, ratio)
+            if (name, load) == ("Flask", "small"):
+                gunicorn = max(rates["gunicorn"], rates["gunicorn sync"])
+                sheet.target("Flask: best engine / gunicorn", best / gunicorn, "≥", 2.5)
