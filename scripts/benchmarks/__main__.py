@@ -9,7 +9,7 @@ SECTIONS = ["reloads", "soak", "cache", "throughput", "overheads", "tasks", "fle
 
 parser = argparse.ArgumentParser(prog="scripts/bench")
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
-parser.add_argument("--repeats", type=int, default=3)
+parser.add_argument("--repeats", type=int, help="in place of each section's own number")
 parser.add_argument("--write", action="store_true", help="update docs/benchmarks.md and its chart")
 options = parser.parse_args()
 for unknown in set(options.sections) - set(SECTIONS):
@@ -19,7 +19,7 @@ _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
 resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
 for name in options.sections or SECTIONS:
     section, sheet = import_module(f"scripts.benchmarks.{name}"), Sheet()
-    for _ in range(1 if getattr(section, "ONCE", False) else options.repeats):
+    for _ in range(options.repeats or section.REPEATS):
         section.measure(sheet)
     section.judge(sheet)
     print(f"\n## {name}\n\n{sheet.markdown()}", flush=True)

@@ -17,6 +17,7 @@ from scripts.benchmarks.servers import (
 from scripts.benchmarks.sheet import OURS, peers
 from tests.support.site import until
 
+REPEATS = 3
 CACHES = [OURS, "Redis", "LMDB", "diskcache", "UltraDict", "Manager", "(plain dict)"]
 WORKLOADS = [
     ("small string", 1000),

@@ -10,6 +10,7 @@ from scripts.benchmarks.sheet import OURS
 from tests.support.fleet import SECRET, Fleet, wait_until_met
 from tests.support.traffic import Traffic
 
+REPEATS = 3
 TIMES, RELOADS = "Median (µs)", "Five reloads of all hosts under traffic"
 READ, WRITE, CALL = "get of a small string", "write visible on another host", "remote call"
 BASELINE = "one host, or bare nats-py"

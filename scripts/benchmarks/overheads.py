@@ -10,6 +10,7 @@ from scripts.benchmarks.servers import cpu_seconds, new_site, serving, wrk
 from scripts.benchmarks.sheet import OURS
 from tests.support.site import COMMAND
 
+REPEATS = 3
 COUNTING, CLUSTER = "Requests per second, 1 worker", "A cluster of 4 workers"
 IDLE, START, STATUS = "idle (% of a core)", "python -c pass (ms)", "rollcluster status (ms)"
 FRAMEWORKS = {"Starlette": "asgi", "Flask": "wsgi"}

@@ -9,6 +9,7 @@ from scripts.benchmarks.sheet import OURS, peers
 from tests.support.site import until
 from tests.support.traffic import Traffic
 
+REPEATS = 5
 TABLE = "Heavy app, 4 workers"
 SWITCH, SLOWEST, LOST = "only new code after (s)", "slowest request (ms)", "lost"
 MEMORY, FIRST, RETURN = "PSS (MiB)", "first answer (s)", "killed worker back (ms)"

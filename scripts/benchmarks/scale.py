@@ -7,6 +7,7 @@ from scripts.benchmarks.servers import total, wait_until_quiet
 from tests.support.site import Site
 from tests.support.traffic import Traffic, post, read_answer
 
+REPEATS = 3
 TABLE = "A reload under traffic"
 TIME, MEMORY, LOST = "time (s)", "PSS (MiB)", "lost"
 # Workers, open connections and cache entries; then the factor between the two sizes.

@@ -5,7 +5,7 @@ import psutil
 from tests.support.site import Site, until
 from tests.support.traffic import Traffic
 
-ONCE = True
+REPEATS = 1
 TABLE = "Light app, 4 workers"
 RUNS = {"ASGI": 520, "WSGI": 200}
 REQUESTS = 1_000_000

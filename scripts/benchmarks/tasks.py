@@ -5,6 +5,7 @@ import os
 from scripts.benchmarks.servers import new_site
 from scripts.benchmarks.sheet import OURS
 
+REPEATS = 5
 CALLS, MAPS = "Small calls, 2 workers", "map"
 LATENCY, RATE = "latency, 1 caller (µs)", "calls/s, 4 callers"
 CONTESTANTS = {OURS: "rollcluster", "ProcessPoolExecutor": "executor", "ZeroMQ": "zmq"}

@@ -5,6 +5,7 @@ import os
 from scripts.benchmarks.servers import new_site, serving, wrk
 from scripts.benchmarks.sheet import OURS, peers
 
+REPEATS = 5
 RATE, P99, OTHER_LOADS = "Requests per second", "p99 (ms)", "The same ratios under other loads"
 GRANIAN = f"{OURS} granian"
 APPS = {
