@@ -1,5 +1,6 @@
 """A deploy under traffic, and a killed worker, on a heavy app."""
 
+import gc
 import signal
 import sys
 import time
@@ -62,6 +63,7 @@ def _reload(site, program):
         last_old = max([last_old, *(a.received for a in fresh if a.version == 1)])
         return any(a.version == 22 and a.received > last_old + 2 for a in fresh)
 
+    gc.disable()  # a pause of ours would count as the server's slowest request
     with _traffic(program) as traffic:
         traffic.wait_for(2000)
         site.write("version.py", "VERSION = 22")
@@ -69,6 +71,7 @@ def _reload(site, program):
         seen = 0
         program.signal(signal.SIGHUP)
         until(only_new_code_for_two_seconds, 90)
+    gc.enable()
     first_new = min(a.received for a in traffic.answers if a.version == 22)
     wait_until_quiet(program)
     return {
