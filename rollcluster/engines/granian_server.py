@@ -4,7 +4,6 @@ import math
 import os
 import select
 import socket
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,9 +12,9 @@ from typing import Any
 from granian._granian import App, SocketHolder, WorkerSignal
 from granian.http import HTTP1Settings, HTTP2Settings
 
-from rollcluster import registry
 from rollcluster.descriptors import borrowed_socket, open_fds
 from rollcluster.engines.base import STOP_LINGER, HttpEngine
+from rollcluster.engines.granian_listener import swap_back, swap_for_decoy, wait_until_taken_up
 from rollcluster.errors import ConfigError
 from rollcluster.wire.channel import wait_for
 from rollcluster.wire.messages import Vitals
@@ -52,15 +51,14 @@ class GranianEngine(HttpEngine):
             self._end_server()  # the health check's, if there was one
             self._fd = os.dup(self.listeners[0].fileno())
             self._serve(self._fd, self.listeners[0].family, secure=bool(self.tls))
+            wait_until_taken_up(self._fd)
         else:
-            os.dup2(self.listeners[0].fileno(), self._fd, inheritable=False)
+            swap_back(self._fd, self.listeners[0])
 
     def withdraw(self) -> None:
         self.quota = math.inf
         if self._fd is not None and self._closing_since is None:
-            # granian goes on calling accept() on that descriptor, where now nobody can come.
-            with _unreachable_listener() as decoy:
-                os.dup2(decoy.fileno(), self._fd, inheritable=False)
+            swap_for_decoy(self._fd)
 
     def wind_down(self) -> None:
         deadline = time.monotonic() + STOP_LINGER  # for granian to take what is queued
@@ -133,11 +131,3 @@ class GranianEngine(HttpEngine):
         self._signal = WorkerSignal()
         serve = server.serve_mtr_uds if is_unix else server.serve_mtr
         serve(App(self.on_request, self.on_websocket), self.loop, self._signal)
-
-
-def _unreachable_listener() -> socket.socket:
-    decoy = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-    with tempfile.TemporaryDirectory(dir=registry.make_home()) as directory:
-        decoy.bind(os.path.join(directory, "decoy"))
-    decoy.listen()
-    return decoy
