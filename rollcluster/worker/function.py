@@ -38,8 +38,8 @@ class FunctionEngine(Engine):
 
     def serve(self) -> None:
         signal.signal(_INTERRUPT, self._raise_exit)
-        self._begin.wait()
         try:
+            self._begin.wait()
             if not worker._draining and inspect.isawaitable(result := self._function()):
                 asyncio.run(self._await(result))
         except SystemExit:
