@@ -289,6 +289,18 @@ def runners(site):
     return [run.split() for run, _ in itertools.groupby(site.notes("ticks"))]
 
 
+def test_a_host_reads_from_the_leader_and_loads_afresh_when_that_is_deposed(site):
+    fleet = Fleet(site, 3)
+    a = fleet.host("a", code="cache_sync.on_change(lambda change: note('heard', change.id))")
+    a.eval("cache_sync.save('k', 1)")
+    until(fleet.is_replicated)
+    leader = fleet.stream().cluster.leader
+    fleet.depose_leader()
+    until(lambda: len(site.notes("heard")) == 2)
+    assert f"the hub that feeds us, {leader}, has lost the lead" in a.log
+    assert a.eval("cache_sync.incr('k')") == 2
+
+
 def test_the_singleton_runs_on_one_host_and_stops_before_its_lease_passes_on(site):
     fleet = Fleet(site)
     hosts = {name: fleet.host(name, "--cluster-lease=3", code=SINGLETON) for name in "abc"}

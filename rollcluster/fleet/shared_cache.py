@@ -21,7 +21,7 @@ from rollcluster.cache.relay import Relay
 from rollcluster.errors import CacheError, CacheUnavailable
 from rollcluster.fleet.connection import NETWORK_ERRORS
 from rollcluster.fleet.records import Heads, Place, Record, decode
-from rollcluster.fleet.stream import Stream
+from rollcluster.fleet.stream import Deposed, Stream
 from rollcluster.wire import cache as wire
 from rollcluster.wire.channel import encode
 
@@ -46,6 +46,7 @@ class SharedCache:
         self._progress = asyncio.Event()
         self._identity: object = None  # of the stream that `_applied` counts in
         self._current_at = 0.0
+        self._reading = 0  # counts the fresh starts
         self._turns: WeakValueDictionary[Place, asyncio.Lock] = WeakValueDictionary()
         self._verdicts: dict[bytes, bool | None] = {}  # on our records that are under way
         self._superseded: list[list[int]] = []
@@ -62,12 +63,15 @@ class SharedCache:
                 if problem != self.problem:
                     log.warning("%s; shared writes fail until it is back", problem)
                 self.problem = problem
+                if isinstance(error, Deposed):
+                    self._distrust_what_was_read()
             await asyncio.sleep(0.2)
 
     async def _follow(self) -> None:
         info = await self._stream.ensure()
         if info.created != self._identity:  # another stream, whose sequences mean other messages
-            self._superseded, self._identity, self._current_at = [], info.created, 0
+            self._identity = info.created
+            self._distrust_what_was_read()
         # After a long absence, deletions that we missed may be gone from the log.
         is_whole = time.time() - self._current_at > KEEP_DELETIONS / 2
         if is_whole:
@@ -90,6 +94,11 @@ class SharedCache:
                     self._progress = asyncio.Event()
                 if body and not self.received % _SLICE:
                     await asyncio.sleep(0)
+
+    def _distrust_what_was_read(self) -> None:
+        """Load everything again, and delete nothing on the strength of the old reading."""
+        self._superseded, self._current_at = [], 0
+        self._reading += 1
 
     def _hear(
         self, sequence: int, record: Record, heads: Heads, loaded: dict[Place, Record] | None
@@ -207,9 +216,9 @@ class SharedCache:
     async def delete_history(self) -> None:
         while True:
             groups, self._superseded = self._superseded, []
-            identity = self._identity
+            reading = self._reading
             await asyncio.sleep(KEEP_HISTORY)
-            while groups and identity == self._identity:
+            while groups and reading == self._reading:
                 batch, groups[-_DELETE_AT_ONCE:] = groups[-_DELETE_AT_ONCE:], []
                 await asyncio.gather(*map(self._stream.delete, batch))
 

@@ -2,12 +2,15 @@
 
 We only append, read and delete. Clustered, Debian's NATS 2.9.10 lets two writes with the same
 expected sequence both pass, and a hub that restarts after a purge drops messages that were kept.
+A leader that was cut off may keep its uncommitted messages in place of the true ones, so we read
+only from the leader of the moment.
 """
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import suppress
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 
 from nats.aio.client import Client
 from nats.aio.msg import Msg
@@ -24,6 +27,11 @@ HEARTBEAT = 0.5
 _DESCRIPTION = f"rollcluster format {FORMAT_VERSION}"
 _HEADER_ROOM = 512
 _NOT_CLUSTERED = 10074
+_CHECK_LEADER_EVERY = 1.0
+
+
+class Deposed(ConnectionError):
+    """What we have read lately may not be what the other hubs hold."""
 
 
 class Stream:
@@ -91,38 +99,47 @@ class Stream:
 
         In a lull, the last sequence comes again with no body. Raises at any sign of a gap.
         """
-        client = self.client()
-        inbox: asyncio.Queue[Msg] = asyncio.Queue()
-        subscription = await client.subscribe(client.new_inbox(), cb=inbox.put)
-        try:
-            await self._add_consumer(subscription.subject, after + 1)
+        async with self._feed_from_leader(after + 1) as (inbox, hub):
             yield after, None
-            count = lulls = known = 0
+            count, checked = 0, time.monotonic()
             while True:
                 async with asyncio.timeout(4 * HEARTBEAT if inbox.empty() else None):
                     message = await inbox.get()
+                if time.monotonic() > checked + _CHECK_LEADER_EVERY:
+                    if await self._leader() != hub:
+                        raise Deposed(f"the hub that feeds us, {hub}, has lost the lead")
+                    checked = time.monotonic()
                 headers = message.headers or {}
                 if message.reply.startswith("$JS.ACK."):
-                    sequence, count, lulls = message.metadata.sequence, count + 1, 0
+                    sequence, count = message.metadata.sequence, count + 1
                     if sequence.consumer != count:
                         raise ConnectionError("a message was lost")
-                    yield (
-                        (after := sequence.stream),
-                        self._keys.unseal(message.subject, message.data),
-                    )
+                    after = sequence.stream
+                    yield after, self._keys.unseal(message.subject, message.data)
                 elif resume := message.reply or headers.get("Nats-Consumer-Stalled"):
-                    await client.publish(resume)
-                elif headers.get("Nats-Last-Consumer") != str(count) or after < known:
-                    raise ConnectionError("the hub that feeds us has fallen behind")
+                    await self.client().publish(resume)
+                elif headers.get("Nats-Last-Consumer") != str(count):
+                    raise ConnectionError("a message was lost")
                 else:
                     yield after, None
-                    if (lulls := lulls + 1) % 4 == 1:
-                        known = await self._last_sequence()
-        finally:
-            if client.is_connected:
-                await subscription.unsubscribe()
 
-    async def _add_consumer(self, inbox: str, start: int) -> None:
+    @asynccontextmanager
+    async def _feed_from_leader(self, start: int) -> AsyncIterator[tuple[asyncio.Queue[Msg], str]]:
+        """NATS puts a consumer on any hub that has a copy, so ask until it picks the leader."""
+        client = self.client()
+        while True:
+            inbox: asyncio.Queue[Msg] = asyncio.Queue()
+            subscription = await client.subscribe(client.new_inbox(), cb=inbox.put)
+            try:
+                hub = await self._add_consumer(subscription.subject, start)
+                if hub == await self._leader():
+                    yield inbox, hub
+                    return
+            finally:
+                if client.is_connected:
+                    await subscription.unsubscribe()
+
+    async def _add_consumer(self, inbox: str, start: int) -> str:
         config = api.ConsumerConfig(
             deliver_subject=inbox,
             deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
@@ -135,10 +152,17 @@ class Stream:
             num_replicas=1,
             mem_storage=True,
         )
-        await self.client().jsm(timeout=REQUEST_TIMEOUT).add_consumer(self.name, config)
+        manager = self.client().jsm(timeout=REQUEST_TIMEOUT)
+        return _host_of(await manager.add_consumer(self.name, config))
 
-    async def _last_sequence(self) -> int:
-        with suppress(*NETWORK_ERRORS):
-            info = await self.client().jsm(timeout=HEARTBEAT).stream_info(self.name)
-            return info.state.last_seq
-        return 0
+    async def _leader(self) -> str:
+        return _host_of(await self.client().jsm(timeout=2 * REQUEST_TIMEOUT).stream_info(self.name))
+
+
+def _host_of(info: api.StreamInfo | api.ConsumerInfo) -> str:
+    """The name of the hub that leads it, or nothing if NATS is not clustered."""
+    if not info.cluster or not info.cluster.name:
+        return ""
+    if not info.cluster.leader:
+        raise ConnectionError("the hubs are electing a leader")
+    return info.cluster.leader

@@ -72,6 +72,14 @@ class Fleet:
 
         return asyncio.run(ask())
 
+    def depose_leader(self):
+        async def order(stream):
+            client = await nats.connect(self.addresses[0], token=Keys(SECRET).hub_token)
+            await client.request(f"$JS.API.STREAM.LEADER.STEPDOWN.{stream}", timeout=10)
+            await client.close()
+
+        asyncio.run(order(self.stream().config.name))
+
     def is_replicated(self):
         with suppress(nats.errors.Error, ValueError):
             replicas = self.stream().cluster.replicas or []
