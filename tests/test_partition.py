@@ -80,4 +80,5 @@ def test_a_partitioned_host_keeps_serving_gives_up_the_singleton_and_catches_up(
     until(lambda: succeeds(cut, "cache_sync.save('after', 1)"), timeout=90)
     until(lambda: cut.eval(ITEMS) == one.eval(ITEMS) == two.eval(ITEMS), timeout=60)
     assert set(cut.eval("cache_sync.keys()")) - {"refused"} == {"before", "during", "after"}
-    assert len({pid for _, pid, _ in runners(site)}) == len(runners(site))
+    pids = [pid for _, pid, _ in runners(site)]
+    assert len(set(pids)) == len(pids)
