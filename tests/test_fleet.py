@@ -342,7 +342,8 @@ def test_reload_all_goes_host_by_host_and_stops_at_the_first_failure(site, backg
         assert [host.get()["version"] for host in hosts] == [3, 3, 3]
     assert not first.failures + last.failures
     until(lambda: runners(site)[-1][2] == "3")
-    assert len({pid for _, pid, _ in runners(site)}) == len(runners(site))
+    pids = [pid for _, pid, _ in runners(site)]
+    assert len(set(pids)) == len(pids)
 
 
 def test_a_hub_needs_the_secret_and_can_insist_on_tls(site):

@@ -137,7 +137,9 @@ def test_start_with_no_web_app_supervises_a_plain_function(site):
     cluster = site.launch(sys.executable, "main.py")
     assert cluster.status()["listening"] == []
     site.deploy(2)
+    until(lambda: len(site.notes("runs")) == 2)  # one that is drained first never begins
     cluster.reload()
+    until(lambda: len(site.notes("runs")) == 4)
     assert cluster.stop() == 0
     assert sorted(site.notes("runs")) == ["(1, 0)", "(1, 1)", "(2, 0)", "(2, 1)"]
     assert len(site.notes("finished")) == 4
