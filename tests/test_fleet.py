@@ -1,6 +1,5 @@
 """Many hosts, on real NATS servers."""
 
-import asyncio
 import itertools
 import json
 import signal
@@ -8,10 +7,8 @@ import time
 from collections import Counter
 from contextlib import suppress
 
-import nats
 import pytest
 
-from rollcluster.fleet.keys import Keys
 from tests.support.fleet import SECRET, Fleet, names, wait_until_met
 from tests.support.operator import make_operator
 from tests.support.site import Connection, RemoteError, is_alive, until
@@ -165,15 +162,12 @@ def test_a_forged_value_is_never_unpickled(site):
     a = fleet.host("a")
     a.eval("cache_sync.save('k', ['genuine'])")
 
-    async def forge():
-        client = await nats.connect(fleet.addresses[0], token=Keys(SECRET).hub_token)
-        streams = client.jetstream()
-        (name,) = [each.config.name for each in await streams.streams_info()]
-        stored = await streams.get_msg(name, 1)
-        await streams.publish(stored.subject, stored.data.replace(b"genuine", b"forgery"))
-        await client.close()
+    async def forge(client):
+        stored = await client.jetstream().get_msg(name, 1)
+        await client.request(stored.subject, stored.data.replace(b"genuine", b"forgery"))
 
-    asyncio.run(forge())
+    name = fleet.stream().config.name
+    fleet.with_client(forge)
     a.wait_for_log("its signature is wrong")
     assert a.eval("cache_sync.get('k')") == ["genuine"]
 
@@ -287,18 +281,6 @@ SINGLETON = """
 
 def runners(site):
     return [run.split() for run, _ in itertools.groupby(site.notes("ticks"))]
-
-
-def test_a_host_reads_from_the_leader_and_loads_afresh_when_that_is_deposed(site):
-    fleet = Fleet(site, 3)
-    a = fleet.host("a", code="cache_sync.on_change(lambda change: note('heard', change.id))")
-    a.eval("cache_sync.save('k', 1)")
-    until(fleet.is_replicated)
-    leader = fleet.stream().cluster.leader
-    fleet.depose_leader()
-    until(lambda: len(site.notes("heard")) == 2)
-    assert f"the hub that feeds us, {leader}, has lost the lead" in a.log
-    assert a.eval("cache_sync.incr('k')") == 2
 
 
 def test_the_singleton_runs_on_one_host_and_stops_before_its_lease_passes_on(site):

@@ -7,6 +7,7 @@ from contextlib import suppress
 from nats.aio.client import Client
 
 from rollcluster.background import spawn
+from rollcluster.fleet import upkeep
 from rollcluster.fleet.bus import Bus
 from rollcluster.fleet.connection import NETWORK_ERRORS, Connection
 from rollcluster.fleet.keys import Keys
@@ -49,8 +50,9 @@ class Member:
         """Return once the shared stores are loaded, or it is clear that they cannot be for now."""
         self._running = [
             spawn(self._connection.run(self._session)),
-            spawn(self._cache.delete_history()),
-            spawn(self._cache.forget_absent_keys(self._is_first_host)),
+            spawn(upkeep.delete_history(self._cache)),
+            spawn(upkeep.mend_copies(self._cache, self._is_first_host)),
+            spawn(upkeep.forget_absent_keys(self._cache, self._is_first_host)),
         ]
         await self._connection.tried.wait()
         received, progressed = 0, time.monotonic()

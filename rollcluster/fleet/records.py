@@ -49,5 +49,11 @@ class Heads(dict[Place, int]):
         self[record.place] = sequence
         return superseded
 
+    def forget_rejected(self, place: Place, sequence: int) -> bool:
+        """Say whether that record was rejected. If so it may be deleted at any time."""
+        if is_rejected := sequence in self._rejected.get(place, ()):
+            self._rejected[place].remove(sequence)
+        return is_rejected
+
     def forget(self, place: Place) -> list[int]:
         return self._rejected.pop(place, []) + ([self.pop(place)] if place in self else [])

@@ -2,36 +2,42 @@
 
 We only append, read and delete. Clustered, Debian's NATS 2.9.10 lets two writes with the same
 expected sequence both pass, and a hub that restarts after a purge drops messages that were kept.
-A leader that was cut off may keep its uncommitted messages in place of the true ones, so we read
-only from the leader of the moment.
 """
 
 import asyncio
 import json
-import time
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import NamedTuple
 
+import nats.errors
 from nats.aio.client import Client
-from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 from nats.js import api
 from nats.js.errors import APIError, NotFoundError
 
 from rollcluster.errors import CacheUnavailable, CacheValueError
 from rollcluster.fleet.connection import NETWORK_ERRORS, Connection
+from rollcluster.fleet.feed import Feed, consumer
 from rollcluster.fleet.keys import Keys
 
 FORMAT_VERSION = 1
 REQUEST_TIMEOUT = 1.0
-HEARTBEAT = 0.5
 _DESCRIPTION = f"rollcluster format {FORMAT_VERSION}"
 _HEADER_ROOM = 512
 _NOT_CLUSTERED = 10074
-_CHECK_LEADER_EVERY = 1.0
+_PLACEMENT_TIMEOUT = 5.0
 
 
-class Deposed(ConnectionError):
-    """What we have read lately may not be what the other hubs hold."""
+class Survey(NamedTuple):
+    leader: str
+    followers: list[str]  # those that are up to date
+    copies: int
+    last: int  # sequence
+
+    @property
+    def is_whole(self) -> bool:
+        return 1 + len(self.followers) == self.copies
 
 
 class Stream:
@@ -94,69 +100,40 @@ class Stream:
                 if not json.loads(reply.data).get("success"):
                     return
 
-    async def follow(self, after: int) -> AsyncGenerator[tuple[int, bytes | None], None]:
-        """Each message past `after`, in order: its sequence, and its body if that is ours.
+    def unseal(self, data: bytes) -> bytes | None:
+        return self._keys.unseal(self._subject, data)
 
-        In a lull, the last sequence comes again with no body. Raises at any sign of a gap.
-        """
-        async with self._feed_from_leader(after + 1) as (inbox, hub):
-            yield after, None
-            count, checked = 0, time.monotonic()
-            while True:
-                async with asyncio.timeout(4 * HEARTBEAT if inbox.empty() else None):
-                    message = await inbox.get()
-                if time.monotonic() > checked + _CHECK_LEADER_EVERY:
-                    if await self._leader() != hub:
-                        raise Deposed(f"the hub that feeds us, {hub}, has lost the lead")
-                    checked = time.monotonic()
-                headers = message.headers or {}
-                if message.reply.startswith("$JS.ACK."):
-                    sequence, count = message.metadata.sequence, count + 1
-                    if sequence.consumer != count:
-                        raise ConnectionError("a message was lost")
-                    after = sequence.stream
-                    yield after, self._keys.unseal(message.subject, message.data)
-                elif resume := message.reply or headers.get("Nats-Consumer-Stalled"):
-                    await self.client().publish(resume)
-                elif headers.get("Nats-Last-Consumer") != str(count):
-                    raise ConnectionError("a message was lost")
-                else:
-                    yield after, None
+    async def survey(self) -> Survey:
+        info = await self.client().jsm(timeout=2 * REQUEST_TIMEOUT).stream_info(self.name)
+        replicas = (info.cluster and info.cluster.replicas) or []
+        followers = [each.name or "" for each in replicas if each.current and not each.offline]
+        return Survey(_host_of(info), followers, info.config.num_replicas or 1, info.state.last_seq)
 
     @asynccontextmanager
-    async def _feed_from_leader(self, start: int) -> AsyncIterator[tuple[asyncio.Queue[Msg], str]]:
-        """NATS puts a consumer on any hub that has a copy, so ask until it picks the leader."""
-        client = self.client()
-        while True:
-            inbox: asyncio.Queue[Msg] = asyncio.Queue()
-            subscription = await client.subscribe(client.new_inbox(), cb=inbox.put)
-            try:
-                hub = await self._add_consumer(subscription.subject, start)
-                if hub == await self._leader():
-                    yield inbox, hub
-                    return
-            finally:
-                if client.is_connected:
-                    await subscription.unsubscribe()
+    async def feeds(self, hubs: Sequence[str], after: int) -> AsyncIterator[list[Feed]]:
+        """One from each of these hubs. NATS picks any hub that has a copy, so we ask again."""
+        client, placed = self.client(), dict[str, Feed]()
+        manager = client.jsm(timeout=REQUEST_TIMEOUT)
 
-    async def _add_consumer(self, inbox: str, start: int) -> str:
-        config = api.ConsumerConfig(
-            deliver_subject=inbox,
-            deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
-            opt_start_seq=start,
-            ack_policy=api.AckPolicy.NONE,
-            max_deliver=1,
-            flow_control=True,  # or a large load would make us a slow consumer
-            idle_heartbeat=HEARTBEAT,
-            inactive_threshold=10,
-            num_replicas=1,
-            mem_storage=True,
-        )
-        manager = self.client().jsm(timeout=REQUEST_TIMEOUT)
-        return _host_of(await manager.add_consumer(self.name, config))
+        async def close(subscription: Subscription) -> None:
+            if client.is_connected:
+                await subscription.unsubscribe()
 
-    async def _leader(self) -> str:
-        return _host_of(await self.client().jsm(timeout=2 * REQUEST_TIMEOUT).stream_info(self.name))
+        async with AsyncExitStack() as kept:
+            async with asyncio.timeout(_PLACEMENT_TIMEOUT):
+                while len(placed) < len(hubs):
+                    async with AsyncExitStack() as attempt:
+                        feed, inbox = Feed(client), client.new_inbox()
+                        subscription = await client.subscribe(inbox, cb=feed.inbox.put)
+                        attempt.push_async_callback(close, subscription)
+                        with suppress(nats.errors.TimeoutError):  # it picked one that is down
+                            info = await manager.add_consumer(self.name, consumer(inbox, after))
+                            if (hub := _host_of(info)) in hubs and hub not in placed:
+                                placed[hub] = feed
+                                kept.push_async_exit(attempt.pop_all())
+                                continue
+                    await asyncio.sleep(0.01)
+            yield list(placed.values())
 
 
 def _host_of(info: api.StreamInfo | api.ConsumerInfo) -> str:

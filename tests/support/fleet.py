@@ -32,11 +32,12 @@ def hub_ports(count):
 
 
 class Fleet:
-    def __init__(self, site, hubs=1, address="127.0.0.1", start=True, hub_flags=()):
+    def __init__(self, site, hubs=1, address="127.0.0.1", start=True, hub_flags=(), data="hub"):
         self.site = site
         self.addresses = [f"{address}:{port}" for port in hub_ports(hubs)]
         self.hubs = {}
         self._hub_flags = hub_flags
+        self._data = data
         site.env["ROLLCLUSTER_SECRET"] = SECRET
         for number in range(hubs * start):
             self.start_hub(number)
@@ -45,7 +46,12 @@ class Fleet:
 
     def start_hub(self, number):
         peers = [f"--peer={peer}" for peer in self.addresses if peer != self.addresses[number]]
-        flags = f"--bind={self.addresses[number]}", f"--data=hub{number}", *peers, *self._hub_flags
+        flags = (
+            f"--bind={self.addresses[number]}",
+            f"--data={self._data}{number}",
+            *peers,
+            *self._hub_flags,
+        )
         self.hubs[number] = self.site.spawn(COMMAND, "hub", *flags)
         self.hubs[number].wait_for_log("Server is ready")
 
@@ -60,25 +66,41 @@ class Fleet:
         self.hubs[number].process.kill()
         self.hubs[number].wait()
 
-    def stream(self):
-        async def ask():
-            client = await nats.connect(self.addresses[0], token=Keys(SECRET).hub_token)
+    def with_client(self, act):
+        """Await `act(client)`, connected to a hub that runs."""
+
+        async def connect_and_act():
+            hub = next(number for number, hub in self.hubs.items() if hub.process.poll() is None)
+            client = await nats.connect(self.addresses[hub], token=Keys(SECRET).hub_token)
             try:
-                streams = client.jetstream(timeout=1)
-                (listed,) = await streams.streams_info()
-                return await streams.stream_info(listed.config.name)
+                return await act(client)
             finally:
                 await client.close()
 
-        return asyncio.run(ask())
+        return asyncio.run(connect_and_act())
 
-    def depose_leader(self):
-        async def order(stream):
-            client = await nats.connect(self.addresses[0], token=Keys(SECRET).hub_token)
-            await client.request(f"$JS.API.STREAM.LEADER.STEPDOWN.{stream}", timeout=10)
-            await client.close()
+    def stream(self):
+        async def ask(client):
+            streams = client.jetstream(timeout=1)
+            (listed,) = await streams.streams_info()
+            return await streams.stream_info(listed.config.name)
 
-        asyncio.run(order(self.stream().config.name))
+        return self.with_client(ask)
+
+    def elect(self, number):
+        """Depose leaders until that hub leads."""
+
+        def leads():
+            with suppress(nats.errors.Error, ValueError):
+                info = self.stream()
+                if (info.cluster.leader or "").endswith(self.addresses[number].split(":")[1]):
+                    return True
+                order = f"$JS.API.STREAM.LEADER.STEPDOWN.{info.config.name}"
+                if self.is_replicated():
+                    self.with_client(lambda client: client.request(order))
+            return False
+
+        until(leads, timeout=90)
 
     def is_replicated(self):
         with suppress(nats.errors.Error, ValueError):
