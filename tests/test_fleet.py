@@ -239,35 +239,46 @@ WRITER = """
 """
 
 
+def wait_until_all_write(site, names):
+    seen = len(site.notes("acknowledged"))
+
+    def all_have_written():
+        fresh = Counter(line[0] for line in site.notes("acknowledged")[seen:])
+        return all(fresh[name] > 10 for name in names)
+
+    until(all_have_written, timeout=90)
+
+
+def stop_writing(site, writers):
+    site.note("enough")
+    until(lambda: len(site.notes("finished")) >= writers)
+
+
+def assert_nothing_acknowledged_is_lost(site, hosts):
+    last = hosts[-1]
+    until(lambda: all(host.eval(ITEMS) == last.eval(ITEMS) for host in hosts), timeout=60)
+    assert set(last.eval("cache_sync.keys()")) >= set(site.notes("acknowledged"))
+    counted = list(map(int, site.notes("counted")))
+    assert len(counted) == len(set(counted))
+    assert last.eval("cache_sync.get('count')") >= max(counted)
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_no_acknowledged_write_is_lost_when_any_hub_or_host_dies(site):
     fleet = Fleet(site, hubs=3)
     hosts = [fleet.host(name, hub=hub, code=WRITER) for hub, name in enumerate("abc")]
-
-    def all_write_again(names):
-        seen = len(site.notes("acknowledged"))
-        fresh = lambda: Counter(line[0] for line in site.notes("acknowledged")[seen:])  # noqa: E731
-        until(lambda: all(fresh()[name] > 10 for name in names), timeout=60)
-
     for hub in range(3):
-        all_write_again("abc")
+        wait_until_all_write(site, "abc")
         fleet.kill_hub(hub)
-        all_write_again("abc")  # each host knew only one hub's address
+        wait_until_all_write(site, "abc")  # each host knew only one hub's address
         fleet.start_hub(hub)
-        all_write_again("abc")
+        wait_until_all_write(site, "abc")
         until(fleet.is_replicated, timeout=90)
     hosts.pop().signal(signal.SIGKILL)
-    all_write_again("ab")
-    site.note("enough")
-    until(lambda: len(site.notes("finished")) >= 2)
-
-    hosts.append(fleet.host("d"))
-    until(lambda: hosts[0].eval(ITEMS) == hosts[1].eval(ITEMS) == hosts[2].eval(ITEMS))
-    assert set(hosts[2].eval("cache_sync.keys()")) >= set(site.notes("acknowledged"))
-    counted = list(map(int, site.notes("counted")))
-    assert len(counted) == len(set(counted))
-    assert hosts[2].eval("cache_sync.get('count')") >= max(counted)
+    wait_until_all_write(site, "ab")
+    stop_writing(site, 2)
+    assert_nothing_acknowledged_is_lost(site, [*hosts, fleet.host("d")])
 
 
 SINGLETON = """

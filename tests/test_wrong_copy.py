@@ -1,6 +1,6 @@
 """Three hubs, of which one holds other messages than those that were acknowledged.
 
-NATS does that to a leader in about one partition of sixteen. Here its files are swapped instead.
+NATS does that to a leader in most partitions, but not in all. Here its files are swapped instead.
 """
 
 import shutil

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import socket
 from contextlib import suppress
@@ -32,17 +33,20 @@ def hub_ports(count):
 
 
 class Fleet:
-    def __init__(self, site, hubs=1, address="127.0.0.1", start=True, hub_flags=(), data="hub"):
+    def __init__(self, site, hubs=1, addresses=None, start=True, hub_flags=(), data="hub"):
         self.site = site
-        self.addresses = [f"{address}:{port}" for port in hub_ports(hubs)]
+        self.addresses = addresses or [f"127.0.0.1:{port}" for port in hub_ports(hubs)]
         self.hubs = {}
         self._hub_flags = hub_flags
         self._data = data
         site.env["ROLLCLUSTER_SECRET"] = SECRET
-        for number in range(hubs * start):
+        for number in range(len(self.addresses) * start):
             self.start_hub(number)
-        if hubs > 1 and start:
+        if len(self.hubs) > 1:
             until(lambda: any("metadata leader" in hub.log for hub in self.hubs.values()), 60)
+
+    def hub_command(self, number):
+        return (COMMAND,)
 
     def start_hub(self, number):
         peers = [f"--peer={peer}" for peer in self.addresses if peer != self.addresses[number]]
@@ -52,7 +56,7 @@ class Fleet:
             *peers,
             *self._hub_flags,
         )
-        self.hubs[number] = self.site.spawn(COMMAND, "hub", *flags)
+        self.hubs[number] = self.site.spawn(*self.hub_command(number), "hub", *flags)
         self.hubs[number].wait_for_log("Server is ready")
 
     def start_plain_nats(self, *flags):
@@ -87,16 +91,20 @@ class Fleet:
 
         return self.with_client(ask)
 
-    def elect(self, number):
-        """Depose leaders until that hub leads."""
+    def leaders(self):
+        """The number of the hub that leads the stream, if one does."""
+        with suppress(nats.errors.Error, ValueError):
+            name = self.stream().cluster.leader or ""
+            endings = [re.sub(r"\W", "-", address) for address in self.addresses]
+            return [number for number, ending in enumerate(endings) if name.endswith(ending)]
 
+    def elect(self, number):
         def leads():
-            with suppress(nats.errors.Error, ValueError):
-                info = self.stream()
-                if (info.cluster.leader or "").endswith(self.addresses[number].split(":")[1]):
+            if self.is_replicated() and (leaders := self.leaders()):
+                if leaders == [number]:
                     return True
-                order = f"$JS.API.STREAM.LEADER.STEPDOWN.{info.config.name}"
-                if self.is_replicated():
+                with suppress(nats.errors.Error, ValueError):
+                    order = f"$JS.API.STREAM.LEADER.STEPDOWN.{self.stream().config.name}"
                     self.with_client(lambda client: client.request(order))
             return False
 
