@@ -1,21 +1,19 @@
 """Reads a stream without trusting any one hub's copy of it.
 
 A leader that is cut off or killed can come back with its uncommitted messages in place of the
-acknowledged ones, and be elected again. So what is already stored is put to a vote of the copies,
-and only what a leader commits while we watch is taken from it alone.
+acknowledged ones. It hands them out, even while it still claims the lead, and may be elected again.
+So a message counts only once most hubs have delivered it.
 """
 
 import logging
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing
 
 from rollcluster.fleet.feed import Feed
 from rollcluster.fleet.stream import Stream, Survey
 
 log = logging.getLogger("rollcluster")
 
-_TRUST_LEADER_FOR = 1.0  # less than the silence that it takes the others to replace it
+_MAX_LULLS = 6  # of one feed, while another has a message
 
 
 def winner(votes: Sequence[bytes | None]) -> bytes | None:
@@ -32,8 +30,9 @@ def winner(votes: Sequence[bytes | None]) -> bytes | None:
 class Reader:
     def __init__(self, stream: Stream) -> None:
         self.disputes: dict[int, bytes | None] = {}  # the winning bodies, by sequence
-        self.is_unchecked = False  # whether a copy may differ in a way that we have not seen
         self._stream = stream
+        self._copies = 1
+        self._checked_under: str | None = None  # the leader when all copies were last compared
 
     async def follow(self, after: int) -> AsyncGenerator[tuple[int, bytes | None], None]:
         """Each sequence past `after`, in order, with its body if it has one of ours.
@@ -41,61 +40,58 @@ class Reader:
         In a lull, the last sequence comes again with no body.
         """
         survey = await self._stream.survey()
-        self.is_unchecked = survey.copies > 1
-        has_history = survey.copies > 1 and after < survey.last
-        if has_history and not survey.followers:
-            raise ConnectionError("only one hub is up to date")
-        async with self._stream.feeds([survey.leader], after) as (feed,):
-            if has_history:
-                async with aclosing(self._vote(feed, survey, after)) as history:
-                    async for after, data in history:
-                        yield after, self._open(after, data)
-            else:
+        self._copies, self._checked_under = survey.copies, None
+        async with self._stream.feeds(survey.hubs, survey.majority, after) as feeds:
+            if after >= survey.last:
                 yield after, None
-            async for message in self._watch(feed, survey, after):
-                yield message
+            while True:
+                async for message in self._vote([*feeds.values()], survey, after):
+                    yield message
+                    after = message[0]
+                survey = await self._stream.survey()  # they differ, so bring in the others
+                spare, last = set(survey.hubs) - feeds.keys(), max(survey.last, after + 1)
+                async with self._stream.feeds(spare, len(spare), after) as umpires:
+                    everyone = [*feeds.values(), *umpires.values()]
+                    async for message in self._vote(everyone, survey, after, last):
+                        yield message
+                        after = message[0]
 
     async def check_copies(self) -> None:
-        """Look for disputes in the whole log, if every hub is up to date."""
+        """Look for disputes in the whole log, if there can be new ones and every hub is back."""
+        if self._copies == 1:
+            return
         survey = await self._stream.survey()
-        if survey.is_whole:
-            async with self._stream.feeds([survey.leader], 0) as (feed,):
-                async for _ in self._vote(feed, survey, 0):
+        if survey.hubs[0] != self._checked_under:
+            self._checked_under = None
+            async with self._stream.feeds(survey.hubs, survey.copies, 0) as placed:
+                feeds = [*placed.values()]
+                async for _ in self._vote(feeds, survey, 0, survey.last):
                     pass
+            if len(feeds) == survey.copies:
+                self._checked_under = survey.hubs[0]
 
     async def _vote(
-        self, leader: Feed, survey: Survey, after: int
-    ) -> AsyncGenerator[tuple[int, bytes | None], None]:
-        is_whole = survey.is_whole and not after
-        async with self._stream.feeds(survey.followers, after) as followers:
-            feeds = [leader, *followers]
-            while after < survey.last:
-                feeds = [feed for feed in feeds if await feed.move_past(after)]
-                after = min((feed.sequence for feed in feeds), default=survey.last + 1)
-                if after > survey.last:
-                    break
-                votes = [feed.data if feed.sequence == after else None for feed in feeds]
-                data = winner(votes)
-                if len(votes) == survey.copies > votes.count(data):
-                    self.disputes[after] = self._open(after, data)
-                yield after, data
-        if is_whole and len(feeds) == survey.copies:
-            self.is_unchecked = (await self._stream.survey()).leader != survey.leader
-
-    async def _watch(
-        self, feed: Feed, survey: Survey, after: int
+        self, feeds: list[Feed], survey: Survey, after: int, last: int | None = None
     ) -> AsyncIterator[tuple[int, bytes | None]]:
-        checked = heard = 0.0
-        while True:
-            has_message, now = await feed.move_past(after), time.monotonic()
-            trusted = min(checked, heard) if has_message else checked
-            if survey.copies > 1 and now > trusted + _TRUST_LEADER_FOR:
-                if (await self._stream.survey()).leader != survey.leader:
-                    raise ConnectionError(f"the hub {survey.leader} has lost the lead")
-                checked = now
-            if has_message:
-                after, heard = feed.sequence, now
-            yield after, self._open(after, feed.data if has_message else None)
+        """Up to `last`, or else for as long as all agree. A feed that lags leaves the list."""
+        lulls = 0
+        while last is None or after < last:
+            ahead = [feed for feed in feeds if await feed.move_past(after)]
+            if not ahead:
+                yield after, None
+            elif len(ahead) < survey.majority:
+                if (lulls := lulls + 1) > _MAX_LULLS:
+                    raise ConnectionError("a hub has fallen behind")
+            else:
+                feeds[:], after, lulls = ahead, min(feed.sequence for feed in ahead), 0
+                votes = [feed.data if feed.sequence == after else None for feed in feeds]
+                is_disputed = votes.count(votes[0]) < len(votes)
+                if is_disputed and last is None:
+                    return
+                body = self._open(after, winner(votes) if is_disputed else votes[0])
+                if is_disputed and len(votes) == survey.copies:
+                    self.disputes[after] = body
+                yield after, body
 
     def _open(self, sequence: int, data: bytes | None) -> bytes | None:
         body = data and self._stream.unseal(data)

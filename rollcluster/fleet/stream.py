@@ -6,7 +6,7 @@ expected sequence both pass, and a hub that restarts after a purge drops message
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import NamedTuple
 
@@ -27,17 +27,17 @@ _DESCRIPTION = f"rollcluster format {FORMAT_VERSION}"
 _HEADER_ROOM = 512
 _NOT_CLUSTERED = 10074
 _PLACEMENT_TIMEOUT = 5.0
+_MAX_SILENCE_NS = 2.5e9  # an idle follower answers its leader every two seconds at most
 
 
 class Survey(NamedTuple):
-    leader: str
-    followers: list[str]  # those that are up to date
+    hubs: list[str]  # those that are up to date, with the leader first
     copies: int
     last: int  # sequence
 
     @property
-    def is_whole(self) -> bool:
-        return 1 + len(self.followers) == self.copies
+    def majority(self) -> int:
+        return self.copies // 2 + 1
 
 
 class Stream:
@@ -106,12 +106,18 @@ class Stream:
     async def survey(self) -> Survey:
         info = await self.client().jsm(timeout=2 * REQUEST_TIMEOUT).stream_info(self.name)
         replicas = (info.cluster and info.cluster.replicas) or []
-        followers = [each.name or "" for each in replicas if each.current and not each.offline]
-        return Survey(_host_of(info), followers, info.config.num_replicas or 1, info.state.last_seq)
+        # NATS goes on calling a dead hub current for ten seconds.
+        alive = [each for each in replicas if (each.active or 0) < _MAX_SILENCE_NS]
+        hubs = [_host_of(info), *(each.name or "" for each in alive if each.current)]
+        return Survey(hubs, info.config.num_replicas or 1, info.state.last_seq)
 
     @asynccontextmanager
-    async def feeds(self, hubs: Sequence[str], after: int) -> AsyncIterator[list[Feed]]:
-        """One from each of these hubs. NATS picks any hub that has a copy, so we ask again."""
+    async def feeds(
+        self, hubs: Collection[str], count: int, after: int
+    ) -> AsyncIterator[dict[str, Feed]]:
+        """One each from `count` of these hubs. NATS picks a hub at random, so we ask again."""
+        if len(hubs) < count:
+            raise ConnectionError("too few hubs are up to date")
         client, placed = self.client(), dict[str, Feed]()
         manager = client.jsm(timeout=REQUEST_TIMEOUT)
 
@@ -121,7 +127,7 @@ class Stream:
 
         async with AsyncExitStack() as kept:
             async with asyncio.timeout(_PLACEMENT_TIMEOUT):
-                while len(placed) < len(hubs):
+                while len(placed) < count:
                     async with AsyncExitStack() as attempt:
                         feed, inbox = Feed(client), client.new_inbox()
                         subscription = await client.subscribe(inbox, cb=feed.inbox.put)
@@ -133,7 +139,7 @@ class Stream:
                                 kept.push_async_exit(attempt.pop_all())
                                 continue
                     await asyncio.sleep(0.01)
-            yield list(placed.values())
+            yield placed
 
 
 def _host_of(info: api.StreamInfo | api.ConsumerInfo) -> str:

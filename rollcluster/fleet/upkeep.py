@@ -54,14 +54,14 @@ async def mend_copies(cache: SharedCache, is_our_turn: Callable[[], bool]) -> No
     while True:
         await asyncio.sleep(_MEND_EVERY)
         with suppress(*NETWORK_ERRORS, CacheError):
-            if reader.is_unchecked and not cache.problem and is_our_turn():
-                await reader.check_copies()
             while reader.disputes and not cache.problem:
                 sequence, body = next(iter(reader.disputes.items()))
                 if sequence > cache.applied:
                     break
                 await _withdraw(cache, sequence, decode(body) if body else None)
                 reader.disputes.pop(sequence, None)
+            if not cache.problem and is_our_turn():
+                await reader.check_copies()
 
 
 async def _withdraw(cache: SharedCache, sequence: int, record: Record | None) -> None:
