@@ -157,6 +157,16 @@ def test_the_cache_spans_hosts_in_one_order_with_atomic_operations(site, backgro
     assert (site.notes("loaded"), late.eval(ITEMS)) == (["180"], expected)
 
 
+def test_a_joiner_loads_a_log_of_many_pulls_with_values_larger_than_one(site):
+    fleet = Fleet(site)
+    a = fleet.host("a")
+    a.eval("[cache_sync.save(n, 'x' * (7_000_000 if n % 500 < 2 else 200)) for n in range(1500)]")
+    sizes = "sorted((id, len(value)) for id, value in cache_sync.items())"
+    assert fleet.host("b").eval(sizes) == a.eval(sizes)
+    assert len(a.eval(sizes)) == 1500
+    assert "unavailable" not in a.log
+
+
 def test_a_forged_value_is_never_unpickled(site):
     fleet = Fleet(site)
     a = fleet.host("a")

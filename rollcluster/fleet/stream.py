@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import nats.errors
 from nats.aio.client import Client
-from nats.aio.subscription import Subscription
 from nats.js import api
 from nats.js.errors import APIError, NotFoundError
 
@@ -120,25 +119,16 @@ class Stream:
             raise ConnectionError("too few hubs are up to date")
         client, placed = self.client(), dict[str, Feed]()
         manager = client.jsm(timeout=REQUEST_TIMEOUT)
-
-        async def close(subscription: Subscription) -> None:
-            if client.is_connected:
-                await subscription.unsubscribe()
-
-        async with AsyncExitStack() as kept:
+        async with AsyncExitStack() as stack:
             async with asyncio.timeout(_PLACEMENT_TIMEOUT):
                 while len(placed) < count:
-                    async with AsyncExitStack() as attempt:
-                        feed, inbox = Feed(client), client.new_inbox()
-                        subscription = await client.subscribe(inbox, cb=feed.inbox.put)
-                        attempt.push_async_callback(close, subscription)
-                        with suppress(nats.errors.TimeoutError):  # it picked one that is down
-                            info = await manager.add_consumer(self.name, consumer(inbox, after))
-                            if (hub := _host_of(info)) in hubs and hub not in placed:
-                                placed[hub] = feed
-                                kept.push_async_exit(attempt.pop_all())
-                                continue
-                    await asyncio.sleep(0.01)
+                    with suppress(nats.errors.TimeoutError):  # it picked one that is down
+                        info = await manager.add_consumer(self.name, consumer(after))
+                        if (hub := _host_of(info)) in hubs and hub not in placed:
+                            feed = Feed(client, info)
+                            placed[hub] = await stack.enter_async_context(feed.flowing())
+                        else:
+                            await asyncio.sleep(0.01)
             yield placed
 
 
