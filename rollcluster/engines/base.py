@@ -32,6 +32,7 @@ class Engine(ABC):
     """`start`, `serve` and `finish` run on the main thread; the rest are called from another."""
 
     loop: asyncio.AbstractEventLoop | None = None
+    is_shedding = False  # if so, it wants quicker ticks
 
     def start(self) -> None:
         """Run the app's startup."""

@@ -44,9 +44,10 @@ class GranianEngine(HttpEngine):
         self._signal: WorkerSignal | None = None
         self._closing_since: float | None = None
         self._counted = 0.0, 0
+        self._has_shed = False
 
     def accept(self) -> None:
-        self.quota = 0
+        self.quota, self.is_shedding = 0, False
         if self._fd is None:
             self._end_server()  # the health check's, if there was one
             self._fd = os.dup(self.listeners[0].fileno())
@@ -56,7 +57,7 @@ class GranianEngine(HttpEngine):
             swap_back(self._fd, self.listeners[0])
 
     def withdraw(self) -> None:
-        self.quota = math.inf
+        self.quota, self.is_shedding = math.inf, False
         if self._fd is not None and self._closing_since is None:
             swap_for_decoy(self._fd)
 
@@ -75,7 +76,7 @@ class GranianEngine(HttpEngine):
         """Clients that are told to close connect again, and so must not find us accepting."""
         if self.quota < math.inf and count:
             self.withdraw()
-            self.quota = count
+            self.quota, self.is_shedding, self._has_shed = count, True, False
         elif self.quota < math.inf:
             self.accept()
 
@@ -90,6 +91,9 @@ class GranianEngine(HttpEngine):
         now = time.monotonic()
         if self._closing_since and now > self._closing_since + STOP_LINGER:
             self._end_server()  # closes idle connections, and lets running requests finish
+        if self.is_shedding and self._has_shed:  # those clients have had a tick to reconnect
+            self.accept()
+        self._has_shed = self.quota <= 0
         # Counting visits every descriptor, so do it rarely where there are many.
         if now >= self._counted[0] + self._counted[1] * _PAUSE_PER_CONNECTION:
             self._counted = now, sum(map(self._is_connection, open_fds()))

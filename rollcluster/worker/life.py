@@ -34,7 +34,7 @@ log = logging.getLogger("rollcluster")
 
 TICK = 0.25
 QUIET_TICK = 0.5  # when nothing has changed
-DRAIN_TICK = 0.02
+QUICK_TICK = 0.02
 
 
 def live(
@@ -150,8 +150,8 @@ class Life:
             if self._terminated:
                 self._ask_for_successor("it was sent a signal to end")
             now = time.monotonic()
-            if self._announcer:
-                next_tick = min(next_tick, now + DRAIN_TICK)
+            if self._announcer or self.engine.is_shedding:
+                next_tick = min(next_tick, now + QUICK_TICK)
             if now >= next_tick:
                 vitals = self._tick(now)
                 if self._announcer and self._is_done(vitals, now):

@@ -1,11 +1,12 @@
 """Requests per second and p99 on each engine, beside the engines alone and uWSGI."""
 
 import os
+from contextlib import ExitStack
 
 from scripts.benchmarks.servers import new_site, serving, wrk
 from scripts.benchmarks.sheet import OURS, peers
 
-REPEATS = 5
+REPEATS = 3
 RATE, P99, OTHER_LOADS = "Requests per second", "p99 (ms)", "The same ratios under other loads"
 GRANIAN = f"{OURS} granian"
 APPS = {
@@ -29,17 +30,20 @@ LOADS = {
 
 
 def measure(sheet):
-    with new_site() as site:
-        for name, app in APPS.items():
-            for server in SERVERS[app[-4:]]:
-                with serving(site, server, app, app[-4:], os.cpu_count()) as program:
-                    for load, (path, keep_alive) in LOADS.items():
-                        seconds = 3 if load == "small" else 1
-                        rate, p99 = wrk(
-                            site, program.port, path, seconds=seconds, keep_alive=keep_alive
-                        )
-                        sheet.add(RATE, f"{name}, {load}", server, rate)
-                        sheet.add(P99, f"{name}, {load}", server, p99)
+    for name, app in APPS.items():
+        with new_site() as site, ExitStack() as running:
+            interface = app[-4:]
+            programs = {
+                server: running.enter_context(serving(site, server, app, interface, os.cpu_count()))
+                for server in SERVERS[interface]
+            }
+            for load, (path, keep_alive) in LOADS.items():
+                seconds, turns = (3, 3) if load == "small" else (1, 1)
+                for server, program in turns * list(programs.items()):
+                    port = program.port
+                    rate, p99 = wrk(site, port, path, seconds=seconds, keep_alive=keep_alive)
+                    sheet.add(RATE, f"{name}, {load}", server, rate)
+                    sheet.add(P99, f"{name}, {load}", server, p99)
 
 
 def judge(sheet):
