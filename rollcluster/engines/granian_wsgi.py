@@ -81,7 +81,7 @@ class GranianWsgiEngine(GranianEngine):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._front = wsgi.front(self)
+        self._front = wsgi.front(self, _CONSTANT)
         self._routes = steering.routes(self.settings)
         self._exchanges: set[Exchange] = set()
         self._stopped = threading.Event()
@@ -101,7 +101,6 @@ class GranianWsgiEngine(GranianEngine):
         return [each.thread for each in list(self._exchanges) if each.progress < since]
 
     def on_request(self, protocol: Any, environ: dict[str, Any]) -> None:
-        environ.update(_CONSTANT)
         if environ["PATH_INFO"] in self._routes and len(steering.waiting) < steering.MAX_WAITING:
             # It may wait for a whole rollout, and must not keep a request thread meanwhile.
             threading.Thread(target=self._steer, args=(protocol, environ), daemon=True).start()
@@ -137,24 +136,29 @@ class GranianWsgiEngine(GranianEngine):
             protocol._close()
 
     def _respond(self, protocol: Any, exchange: Exchange, body: Iterable[bytes]) -> None:
+        if type(body) is list:
+            whole = b"".join(exchange.written + body)
+            protocol.response_bytes(exchange.status, self._headers(exchange), whole)
+            return
         try:
-            is_list = type(body) is list
             chunks = iter(body)
-            first = b"".join(chunks) if is_list else next(chunks, b"")
+            first = next(chunks, b"")
             if exchange.written:
                 first = b"".join([*exchange.written, first])
-            headers = exchange.headers
-            if self.quota > 0:
-                self.quota -= 1
-                headers = [*headers, ("connection", "close")]
             # Frameworks wrap even a single chunk, and granian streams at several times the cost.
-            if is_list or exchange.is_whole(first):
-                protocol.response_bytes(exchange.status, headers, first)
+            if exchange.is_whole(first):
+                protocol.response_bytes(exchange.status, self._headers(exchange), first)
                 for _ in chunks:  # the app may have work after its last chunk
                     pass
             else:
                 stream = exchange.stream(itertools.chain([first], chunks))
-                protocol.response_iter(exchange.status, headers, stream)
+                protocol.response_iter(exchange.status, self._headers(exchange), stream)
         finally:
             if close := getattr(body, "close", None):
                 close()
+
+    def _headers(self, exchange: Exchange) -> list[tuple[str, str]]:
+        if self.quota <= 0:
+            return exchange.headers
+        self.quota -= 1
+        return [*exchange.headers, ("connection", "close")]

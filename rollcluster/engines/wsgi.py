@@ -1,6 +1,6 @@
 """What stands between any engine and a WSGI app: control routes and proxies."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from rollcluster.engines.base import HttpEngine
@@ -11,10 +11,12 @@ from rollcluster.wire.messages import Origin
 IS_CONTROL = "rollcluster.control"
 
 
-def front(engine: HttpEngine) -> WSGIApplication:
+def front(engine: HttpEngine, own: Mapping[str, object] = {}) -> WSGIApplication:
+    """`own` is what this engine leaves out of every environ."""
     app: WSGIApplication = engine.app
     routes = steering.routes(engine.settings)
     constant = {
+        **own,
         "wsgi.errors": ErrorStream(),
         "wsgi.multiprocess": True,
         "wsgi.multithread": engine.settings.threads > 1,
