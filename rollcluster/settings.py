@@ -231,6 +231,9 @@ class Settings(FixedSettings, frozen=True, kw_only=True):
     max_body: Annotated[
         Size, about(REQUESTS, "Answer a larger request body with 413; 0 is no limit")
     ] = 16 * GB
+    stream_uploads: Annotated[
+        bool, about(REQUESTS, "Call a WSGI app at once, and let it read the body as it arrives")
+    ] = False
     max_queue_wait: Annotated[
         Seconds, about(REQUESTS, "Answer a request that has waited this long with 503; 0 is off")
     ] = 0
@@ -269,6 +272,9 @@ class Settings(FixedSettings, frozen=True, kw_only=True):
     ready_timeout: Annotated[
         Deadline, about(ROLLOUTS, "Time for an import, and for a worker's startup")
     ] = 60
+    stop_first: Annotated[
+        bool, about(ROLLOUTS, "Stop each web worker before its successor starts")
+    ] = False
     release_timeout: Annotated[Deadline, about(ROLLOUTS, "Time for the `before_release` hooks")] = (
         600
     )

@@ -102,7 +102,7 @@ class HttpProtocol(HttpToolsProtocol):
             self.data_received(self._read_elsewhere)
         self._engine.welcome(self)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._in_own_context(_receive, self, data)
         if self.scope is not self._received or self._is_retired:
             self._look_closer(len(data))
