@@ -186,10 +186,7 @@ class Settings(FixedSettings, frozen=True, kw_only=True):
     ] = "auto"
     preload: Annotated[
         Literal["auto", "always", "never"],
-        about(
-            WORKERS,
-            "Import once and fork the workers; `auto` does so if the import is safe to fork",
-        ),
+        about(WORKERS, "Import the app once and fork the workers from it; `auto` is `never`"),
     ] = "auto"
     timeout: Annotated[
         Seconds,
@@ -213,6 +210,14 @@ class Settings(FixedSettings, frozen=True, kw_only=True):
         Number,
         about(
             WORKERS, "Recycle a worker after this many requests; 0 is off", "--limit-max-requests"
+        ),
+    ] = 0
+    max_requests_jitter: Annotated[
+        Number,
+        about(
+            WORKERS,
+            "Raise each worker's `max_requests` by a random number up to this",
+            "--limit-max-requests-jitter",
         ),
     ] = 0
     max_memory: Annotated[

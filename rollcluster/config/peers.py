@@ -41,7 +41,6 @@ _OWN_PARSER = Ignored("each engine has its own parser")
 _STATSD = Ignored("metrics are at /metrics on the --admin port")
 _SYSLOG = Ignored("the log goes to standard error, or to --log-file")
 _LOG_FORM = Ignored("the log's lines have a fixed form; see --log-format")
-_JITTER = Ignored("workers are recycled one at a time, with jitter built in")
 _WATCHING = Ignored("--reload hears of changes from the kernel")
 _SERVICES = Ignored("task services take the place of dirty workers")
 _TLS_DEFAULTS = Ignored("TLS 1.2 and 1.3 are served, on Python's defaults")
@@ -100,7 +99,6 @@ WITH_VALUE: dict[str, Rule] = {
     "--umask": _umask,
     "--worker-connections": Ignored("idle connections cost little; see --limit-concurrency"),
     "--worker-tmp-dir": Ignored("workers report to the master over a socket, not through a file"),
-    "--max-requests-jitter": _JITTER,
     "--reload-engine": _WATCHING,
     "--access-logformat": _LOG_FORM,
     "--logger-class": _LOG_FORM,
@@ -168,7 +166,6 @@ WITH_VALUE: dict[str, Rule] = {
     ),
     "--ws-max-queue": Ignored("a WebSocket is read only as fast as the app takes its messages"),
     "--reload-delay": _WATCHING,
-    "--limit-max-requests-jitter": _JITTER,
     "--limit-connection-max-age": Refused(
         "connections have no age limit, and are evened out among the workers; "
         "remove it, or set the limit in the load balancer"
