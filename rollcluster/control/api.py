@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rollcluster.control import dashboard, metrics
+from rollcluster.control import dashboard
 from rollcluster.control.health import Health
 from rollcluster.control.service import ControlService, status_of
 from rollcluster.control.status import StatusReader
@@ -151,6 +151,8 @@ class ControlApi:
         return _probe(self._health.is_ready)
 
     async def _metrics(self, _: Request) -> Response:
+        from rollcluster.control import metrics  # 2 MB, which most masters never need
+
         text = metrics.render(await self._status.snapshot())
         return Response(text, media_type=metrics.CONTENT_TYPE)
 

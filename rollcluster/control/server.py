@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Self
 
 import uvicorn
@@ -33,6 +34,8 @@ class ControlServer:
             self._others.append(_SocketServer(api.app, resources.control_socket))
         if resources.admin:
             self._others.append(_SocketServer(api.guarded, resources.admin))
+        if resources.control_socket or resources.admin:  # now, before an upgrade can replace it
+            import_module("rollcluster.control.metrics")
         registration.watch(self._move_to)
 
     async def __aenter__(self) -> Self:

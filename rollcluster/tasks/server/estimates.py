@@ -4,7 +4,7 @@ The model is `seconds = unit * resource / performance`, for one piece. Each meas
 task's resource index and the worker's performance index a step towards explaining it.
 """
 
-import statistics
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -54,7 +54,7 @@ class Estimates:
         """Only ratios can be learnt, so hold the estimates' average where it began."""
         for indices, power in (resources, 1), (performances, -1):
             if indices and not any(index.enforced for index in indices):
-                drift = statistics.geometric_mean(i.value / (i.given or 1) for i in indices)
+                drift = math.prod((i.value / (i.given or 1)) ** (1 / len(indices)) for i in indices)
                 self.unit *= drift**power
                 for index in indices:
                     index.value /= drift
