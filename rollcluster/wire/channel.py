@@ -123,15 +123,24 @@ class Channel:
         if ancillary or flags & _TRUNCATED:
             # At the limit of open files the set comes short, or empty. Receivers count it.
             self._fd_sets.append(array.array("i", ancillary[0][2] if ancillary else b"").tolist())
+        self.feed(data)
+        return True
+
+    def feed(self, data: bytes) -> None:
+        """Take these as the next bytes of the stream."""
         if self._partial:
             self._partial.append(data)
             self._missing -= len(data)
             if self._missing > 0:
-                return True
+                return
             data = b"".join(self._partial)
             self._partial.clear()
         self._split(data)
-        return True
+
+    def unread(self) -> bytes:
+        """What has been read from the socket, and not yet popped."""
+        whole = [_HEADER.pack(len(body), False) + body for body, _ in self.inbox]
+        return b"".join(whole + self._partial)
 
     @property
     def is_within_frame(self) -> bool:

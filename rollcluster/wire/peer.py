@@ -35,6 +35,14 @@ def _duplicates(fds: Sequence[int]) -> list[int]:
     return copies
 
 
+class PeerState(msgspec.Struct, frozen=True):
+    """All that another program needs to carry on a conversation, at whatever point it is."""
+
+    fd: int
+    unsent: bytes
+    unread: bytes
+
+
 class Peer:
     def __init__(
         self,
@@ -54,6 +62,29 @@ class Peer:
         self._fd = sock.fileno()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._fd, self.read)
+
+    @classmethod
+    def adopt(
+        cls,
+        state: PeerState,
+        decoder: Decoder,
+        on_message: Callable[[Any, Sequence[int]], None] = _nothing,
+        on_close: Callable[[], None] = _nothing,
+    ) -> "Peer":
+        """Carry on from `hand_over`. Nothing is sent or handled before the loop's next turn."""
+        peer = cls(socket.socket(fileno=state.fd), decoder, on_message, on_close)
+        peer.channel.feed(state.unread)
+        if state.unsent:
+            peer.queue(state.unsent)
+            peer._loop.call_soon(peer.flush)
+        if peer.channel.inbox:
+            peer._loop.call_soon(peer._handle_inbox)
+        return peer
+
+    def hand_over(self) -> PeerState:
+        """This changes nothing. Descriptors that are on their way do not go along."""
+        unsent = b"".join(data for data, _ in self._outbox)
+        return PeerState(self._fd, unsent, self.channel.unread())
 
     def take_over(
         self,
@@ -106,6 +137,9 @@ class Peer:
         except EOFError:
             self.close()
             return False
+        return self._handle_inbox()
+
+    def _handle_inbox(self) -> bool:
         while self.channel.inbox:
             try:
                 delivery = self.channel.pop()

@@ -1,13 +1,18 @@
 """Frames survive any way in which the kernel may cut them up."""
 
+import asyncio
 import itertools
+import os
 import socket
 
+import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollcluster.wire import tasks as wire
+from rollcluster.wire.cache import PublishMessage
 from rollcluster.wire.channel import Channel, frame
+from rollcluster.wire.peer import Peer
 
 
 @settings(derandomize=True, deadline=None)
@@ -30,3 +35,26 @@ def test_messages_arrive_whole_and_as_soon_as_their_last_byte(sizes, first_cuts)
             assert len(channel.inbox) == sum(end <= sent for end in ends)
         assert [channel.pop()[0] for _ in messages] == messages
         assert not channel.is_within_frame
+
+
+def test_a_conversation_goes_on_from_any_byte():
+    decoder = msgspec.msgpack.Decoder(PublishMessage)
+    large, small = PublishMessage("out", "x" * 2_000_000), PublishMessage("in", 1)
+
+    async def converse(cut):
+        ours, theirs = socket.socketpair()
+        heard, old = asyncio.Queue(), Peer(ours, decoder)
+        old.send(large)
+        theirs.send(frame(small)[:cut])
+        old.channel.fill()
+        state = msgspec.structs.replace(old.hand_over(), fd=os.dup(ours.fileno()))
+        old.close()
+        new = Peer.adopt(state, decoder, lambda message, _: heard.put_nowait(message))
+        theirs.send(frame(small)[cut:])
+        with theirs:
+            assert (await asyncio.to_thread(Channel(theirs, decoder).receive, 10))[0] == large
+            assert await asyncio.wait_for(heard.get(), 10) == small
+        new.close()
+
+    for cut in 2, 9, len(frame(small)):
+        asyncio.run(converse(cut))

@@ -202,6 +202,22 @@ class CacheFile:
         self._problem, self._is_short_of_space = error.strerror, True
 
 
+def check(path: str, is_ours: bool) -> None:
+    """Raise ConfigError unless a master could use this file. `is_ours` if the running one does."""
+    path = os.path.realpath(path)
+    try:
+        os.close(_open_private(path))
+        with open(_open_private(path + ".lock"), "rb") as lock:
+            if not is_ours:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ConfigError(
+            f"another cluster uses the cache_file {path}; stop it, or choose another file"
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"cannot open the cache_file {path}: {error.strerror}") from None
+
+
 def _open_private(path: str) -> int:
     """Workers unpickle what is in the file, so nobody else may have had a hand in it."""
     fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)

@@ -19,6 +19,8 @@ from rollcluster.wire import cache as wire
 from rollcluster.wire.base import Message
 from rollcluster.wire.peer import Peer
 
+LAYOUT = 1  # of the shared memory and of what is handed over with it
+
 
 class CacheServer:
     def __init__(self, settings: Settings, inherited: Sequence[int] = ()) -> None:
