@@ -3,6 +3,7 @@
 import io
 import os
 import tempfile
+import time
 from collections import deque
 from typing import BinaryIO, Protocol
 
@@ -12,6 +13,7 @@ PART_OVERHEAD = 256  # Python's objects around each piece, which a trickle makes
 _SMALL_PART = 16 * 1024
 _SPOOL_SIZE = 16 * MB  # a stream moves on to a new file, so that what was sent is given back
 _READ_BUFFER = 64 * 1024
+_FRESH_FOR = 60.0  # seconds after a change, in which a file may well be changed again
 
 
 class Sink(Protocol):
@@ -39,12 +41,32 @@ class FileSpan:
         self.offset += sent
         return sent
 
+    def close(self) -> None:
+        self._file.close()
+
+
+class StableFile(FileSpan):
+    """Part of a file of the app's, which is sent from where it lies for as long as it is unchanged.
+
+    `sendfile` queues references to pages, so even what it has taken would show a later write.
+    """
+
+    def __init__(self, fd: int, offset: int, end: int) -> None:
+        super().__init__(io.FileIO(os.dup(fd)), offset, end)  # the app will close its own
+        self._version = self._current_version()
+
+    def send(self, sink: Sink, most: int) -> int:
+        if self._current_version() != self._version:
+            raise EOFError("the file was changed while it was sent")
+        return super().send(sink, most)
+
     def deleted_size(self) -> int:
         facts = os.fstat(self._file.fileno())
         return 0 if facts.st_nlink else facts.st_size
 
-    def close(self) -> None:
-        self._file.close()
+    def _current_version(self) -> tuple[int, int]:
+        facts = os.fstat(self._file.fileno())
+        return facts.st_size, facts.st_mtime_ns  # ctime also moves when the file is deleted
 
 
 class Spool(FileSpan):
@@ -65,8 +87,29 @@ class Spool(FileSpan):
             raise
         self.end += written
 
+    def append_from(self, fd: int, offset: int, end: int) -> None:
+        """Add a copy of part of a file, or of as much of it as is still there."""
+        self._file.seek(self.end)
+        while copied := os.sendfile(self._file.fileno(), fd, offset, end - offset):
+            offset += copied
+            self.end += copied
+
     def reader(self) -> BinaryIO:
         return io.BufferedReader(self._file, _READ_BUFFER)
+
+
+def preserve(fd: int, offset: int, end: int) -> FileSpan:
+    """Part of a file of the app's, in a form that a later request cannot rewrite."""
+    facts = os.fstat(fd)
+    if facts.st_nlink and time.time() > max(facts.st_mtime, facts.st_ctime) + _FRESH_FOR:
+        return StableFile(fd, offset, end)
+    copy = Spool()
+    try:
+        copy.append_from(fd, offset, end)
+    except OSError:
+        copy.close()
+        raise
+    return copy
 
 
 class MemorySpan:
@@ -91,7 +134,7 @@ class OutputBuffer:
 
     def __init__(self) -> None:
         self._parts: deque[MemorySpan | FileSpan] = deque()
-        self._apps_files: set[FileSpan] = set()
+        self._apps_files: set[StableFile] = set()
         self.unsent = 0
         self.memory = 0
         self.disk = 0
@@ -108,7 +151,10 @@ class OutputBuffer:
     def add_file(self, span: FileSpan) -> None:
         self.unsent += span.unsent
         self._parts.append(span)
-        self._apps_files.add(span)
+        if isinstance(span, StableFile):
+            self._apps_files.add(span)
+        else:
+            self.disk += span.end
 
     def deleted_size(self) -> int:
         """The disk taken by files that the app has deleted, and that only we still keep."""
@@ -154,5 +200,6 @@ class OutputBuffer:
             return
         if isinstance(part, Spool):
             self.disk -= part.end
-        self._apps_files.discard(part)
+        elif isinstance(part, StableFile):
+            self._apps_files.discard(part)
         part.close()

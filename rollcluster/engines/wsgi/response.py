@@ -1,7 +1,6 @@
 """Writes an app's answer as gunicorn would, and leaves what the socket refuses to `Transfers`."""
 
 import functools
-import io
 import math
 import os
 import re
@@ -12,7 +11,7 @@ from email.utils import formatdate
 from time import monotonic, time
 from typing import Any
 
-from rollcluster.engines.wsgi.buffers import FileSpan
+from rollcluster.engines.wsgi.buffers import FileSpan, preserve
 from rollcluster.engines.wsgi.connection import MORE_FOLLOWS, NO_WAIT, HttpConnection
 from rollcluster.engines.wsgi.request import WsgiRequest
 from rollcluster.engines.wsgi.transfers import Transfers
@@ -26,6 +25,7 @@ _HOP_BY_HOP = {
     "transfer-encoding", "upgrade",
 }  # fmt: skip
 _WORTH_JOINING = 32 * 1024  # up to this, a copy costs less than a second system call
+_SMALL_FILE = 256 * 1024  # up to this, it is simply read
 _LAST_CHUNK = b"0\r\n\r\n"
 _MAX_NAMES = 1000
 
@@ -50,8 +50,8 @@ class FileWrapper:
             raise StopIteration
         return data
 
-    def open_span(self, most: int | None) -> FileSpan | None:
-        """What is left to read, if that is just what a file on disk holds."""
+    def region(self) -> tuple[int, int, int] | None:
+        """The descriptor, offset and end of what is left to read, if a file on disk holds that."""
         file = self.filelike
         try:
             fd, offset = file.fileno(), file.tell()
@@ -59,12 +59,10 @@ class FileWrapper:
             end = file.tell()
             file.seek(offset)
             facts = os.fstat(fd)
-            if not stat.S_ISREG(facts.st_mode) or facts.st_size != end or end <= offset:
-                return None
-            end = end if most is None else min(end, offset + most)
-            return FileSpan(io.FileIO(os.dup(fd)), offset, end)  # the app will close its own
         except (AttributeError, OSError, ValueError):
             return None
+        is_plain = stat.S_ISREG(facts.st_mode) and offset < end == facts.st_size
+        return (fd, offset, end) if is_plain else None
 
 
 class ResponseRules:
@@ -252,11 +250,21 @@ class WsgiResponse:
     def _write_file(self, wrapper: FileWrapper) -> bool:
         if self._left == 0:
             return True
-        if not (self.code and self._rules.uses_sendfile):
+        if not (self.code and self._rules.uses_sendfile and (region := wrapper.region())):
             return False
-        if not (span := wrapper.open_span(self._left)):
+        fd, offset, end = region
+        if self._left is not None:
+            end = min(end, offset + self._left)
+        if end - offset <= _SMALL_FILE:
+            self.write(os.pread(fd, end - offset, offset), may_wait=False)
+            return True
+        try:
+            span = preserve(fd, offset, end)
+        except OSError:  # there is no room for a copy, so it goes as a stream
             return False
-        size = span.unsent
+        if not (size := span.unsent):  # it was emptied just now
+            span.close()
+            return True
         before = b"" if self.has_begun else self._take_head()
         try:
             self._send(before + b"%X\r\n" % size if self._is_chunked else before, MORE_FOLLOWS)

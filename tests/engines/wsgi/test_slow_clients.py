@@ -217,6 +217,47 @@ def test_files_that_the_app_has_deleted_count_as_temporary(serve, limits, logged
     assert sorted([is_cut(older), is_cut(newer)]) == [False, True]
 
 
+@pytest.mark.parametrize("size", [100_000, MB, 12 * MB])
+@pytest.mark.parametrize("named", [True, False])
+def test_a_file_that_the_next_request_rewrites_arrives_as_it_was(serve, tmp_path, named, size):
+    def export(environ, start_response):
+        os.pwrite(scratch.fileno(), environ["PATH_INFO"][1].encode() * size, 0)
+        start_response("200 OK", [])
+        scratch.seek(0)
+        return environ["wsgi.file_wrapper"](open(os.dup(scratch.fileno()), "rb"))
+
+    with open(tmp_path / "export", "w+b") if named else tempfile.TemporaryFile() as scratch:
+        served = serve(export)
+        slow = served.send(request("/a"))
+        until(lambda: served.engine.activity.requests)
+        assert served.ask("/b").body.count(b"b") == size
+        assert digest(slow.next().body) == digest(b"a" * size)
+
+
+def test_an_old_file_is_not_copied_and_a_change_cuts_its_download(
+    serve, tmp_path, monkeypatch, logged
+):
+    def download(environ, start_response):
+        start_response("200 OK", [])
+        return environ["wsgi.file_wrapper"](open(tmp_path / environ["PATH_INFO"][1:], "rb"))
+
+    monkeypatch.setattr(buffers, "_FRESH_FOR", -1)
+    for name in "changed", "deleted":
+        (tmp_path / name).write_bytes(LARGE)
+        os.utime(tmp_path / name, (0, 0))
+    served, before = serve(download), temporary_bytes()
+    changed, deleted = served.send(request("/changed")), served.send(request("/deleted"))
+    until(lambda: served.engine.activity.requests == 2)
+    assert temporary_bytes() < before + MB
+    (tmp_path / "changed").write_bytes(bytes(len(LARGE)))
+    (tmp_path / "deleted").unlink()
+    cut = changed.next()
+    assert not cut.is_whole
+    assert LARGE.startswith(cut.body)
+    logged("the file was changed while it was sent")
+    assert digest(deleted.next().body) == digest(LARGE)
+
+
 def test_a_full_disk_costs_the_stalled_first_and_then_gives_507(serve, monkeypatch, limits, logged):
     before, append = temporary_bytes(), buffers.Spool.append
 
