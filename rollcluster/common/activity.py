@@ -10,20 +10,24 @@ import os
 import re
 import struct
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 # The histograms' upper bounds in seconds. One more bucket takes what is above the last.
 BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 MAX_SHOWN = 16_384  # further requests in flight share the last slot
+MAX_FAILURES = 20  # kinds in one report; further errors are counted under an empty path
 
 _BUCKETS = len(BOUNDS) + 1
 _HISTOGRAM = struct.Struct(f"{_BUCKETS}Qd")
 _GAUGES = struct.Struct("QQ")  # threads, queued
 _SLOTS_USED = struct.Struct("Q")
-# The method, the target and the start. The start is written last, and is 0 in a free slot.
-_SLOT = struct.Struct("16p232pd")
+# The method, the target, whether it is a stream, and the start.
+# The start is written last, and is 0 in a free slot.
+_SLOT = struct.Struct("16p231p?d")
 _START_AT = _SLOT.size - 8
+_STREAM_AT = _START_AT - 1
 
 _LATENCY_AT = 0
 _QUEUE_WAIT_AT = _LATENCY_AT + _HISTOGRAM.size
@@ -60,6 +64,14 @@ class RunningRequest(NamedTuple):
     method: str
     path: str  # printable ASCII, without the query, and cut if it is long
     began: float  # on the monotonic clock, which all processes share
+    is_stream: bool = False  # its answer has begun and goes on, so its age means nothing
+
+
+class FailedRequest(NamedTuple):
+    method: str
+    path: str  # empty for the engine's own 503s, and for errors past `MAX_FAILURES`
+    timed_out: bool
+    times: int
 
 
 class Activity(NamedTuple):
@@ -93,6 +105,7 @@ class ActivityWriter:
         self._latencies: list[float] = []
         self._waits: list[float] = []
         self._latency = self._queue_wait = Histogram()
+        self._failures: Counter[tuple[str, str, bool]] = Counter()
         self.errors = 0
         self.record_wait = self._waits.append
         """Takes the seconds for which a request waited for a thread."""
@@ -108,7 +121,7 @@ class ActivityWriter:
             slot = self._free.pop()
         except IndexError:
             slot = self._new_slot()
-        _write_slot(self._memory, slot[0], method, target, now)
+        _write_slot(self._memory, slot[0], method, target, False, now)
         return slot
 
     def end(self, slot: RequestSlot, seconds: float) -> None:
@@ -116,14 +129,30 @@ class ActivityWriter:
         self._free.append(slot)
         self._latencies.append(seconds)
 
-    def count_error(self) -> None:
+    def mark_stream(self, slot: RequestSlot) -> None:
+        self._memory[slot[0] + _STREAM_AT] = True
+
+    def count_error(self, method: bytes = b"", target: bytes = b"") -> None:
         """A request got a 5xx, or its answer broke off because the app raised."""
         self.errors += 1
+        kind = printable(method), _path_of(target), False
+        has_room = kind in self._failures or len(self._failures) < MAX_FAILURES
+        self._failures[kind if has_room else ("", "", False)] += 1
+
+    def count_timeout(self, method: bytes, target: bytes) -> None:
+        """A request has passed `timeout`. If it then fails, that is counted too."""
+        self._failures[printable(method), _path_of(target), True] += 1
 
     def count_refusal(self) -> None:
         """The engine answered 503 by itself, with no `begin` or `end`."""
         self._latencies.append(0.0)
-        self.errors += 1
+        self.count_error()
+
+    def take_failures(self) -> tuple[FailedRequest, ...]:
+        """Those since the last call."""
+        return tuple(
+            FailedRequest(*kind, self._failures.pop(kind)) for kind in list(self._failures)
+        )
 
     def set_queue(self, *, threads: int, queued: int) -> None:
         _GAUGES.pack_into(self._memory, _GAUGES_AT, threads, queued)
@@ -138,6 +167,7 @@ class ActivityWriter:
         """Drop what is not yet published, such as a warm-up."""
         self._latencies.clear()
         self._waits.clear()
+        self._failures.clear()
         self.errors = 0
 
     def running(self) -> tuple[RunningRequest, ...]:
@@ -196,11 +226,15 @@ def _running(slots: bytes, again: bytes) -> tuple[RunningRequest, ...]:
     """A slot that differs between two readings may be half written, and its request is brief."""
     pairs = zip(_SLOT.iter_unpack(slots), _SLOT.iter_unpack(again), strict=True)
     found = [
-        RunningRequest(printable(method), printable(target.partition(b"?")[0]), began)
-        for (method, target, began), second in pairs
-        if began and (method, target, began) == second
+        RunningRequest(printable(method), _path_of(target), began, is_stream)
+        for (method, target, is_stream, began), second in pairs
+        if began and (method, target, is_stream, began) == second
     ]
     return tuple(sorted(found, key=lambda request: request.began))
+
+
+def _path_of(target: bytes) -> str:
+    return printable(target[:_STREAM_AT].partition(b"?")[0])
 
 
 def printable(raw: bytes) -> str:

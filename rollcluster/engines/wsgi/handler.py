@@ -45,7 +45,7 @@ class RequestHandler:
         seconds = monotonic() - response.began
         activity.end(slot, seconds)
         if has_raised or response.code >= 500:
-            activity.count_error()
+            activity.count_error(request.method, request.target)
         if self._logs_access:
             _log(request, response, seconds)
 
