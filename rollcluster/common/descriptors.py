@@ -18,6 +18,14 @@ def memory_file(name: str) -> int:
     return fd
 
 
+def open_shared_queue() -> list[int]:
+    """What web workers share to pass requests on: a socket pair, and a file for one timestamp."""
+    ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+    clock = memory_file("rollcluster-queue")
+    os.ftruncate(clock, 8)
+    return [*(end.detach() for end in ends), clock]
+
+
 def open_fds() -> list[int]:
     listed = [int(name) for name in os.listdir("/proc/self/fd")]
     return [fd for fd in listed if fd > 2 and os.path.lexists(f"/proc/self/fd/{fd}")]

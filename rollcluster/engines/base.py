@@ -1,6 +1,7 @@
 """What a worker's life needs from whatever does its work."""
 
 import asyncio
+import math
 import os
 import socket
 import ssl
@@ -108,6 +109,30 @@ class EngineSetup:
     activity: ActivityWriter
     on_release: Callable[[IdleConnection], None]  # takes a connection for another worker
     loop: asyncio.AbstractEventLoop | None = None  # if the app's factory has run in one
+    queue: Sequence[int] = ()  # from `open_shared_queue`, and the engine's from here on
+
+
+class RequestLimit:
+    """How many more requests a worker may start in its life."""
+
+    def __init__(
+        self, count: float = math.inf, on_reached: Callable[[], None] | None = None
+    ) -> None:
+        self.is_set = count < math.inf
+        self.is_reached = False
+        self._left = count
+        self._on_reached = on_reached
+
+    def count_request(self) -> None:
+        self._left -= 1
+
+    def check(self, owed: int, withdraw: Callable[[], None]) -> None:
+        """Withdraw if it is time. `owed` connections cannot move, so each may yet bring one."""
+        if self._left <= owed and not self.is_reached:
+            self.is_reached = True
+            withdraw()
+            if self._on_reached:
+                self._on_reached()
 
 
 class HttpEngine(Engine):
@@ -124,6 +149,11 @@ class HttpEngine(Engine):
         self.tls = _tls_context(settings)
         self.proxies = Proxies(settings.forwarded_allow_ips)
         self.logs_access = settings.access_log or bool(settings.access_logfile)
+        self.limit = RequestLimit()
+
+    def limit_requests(self, count: int, on_reached: Callable[[], None]) -> None:
+        """Start no more than that many from now on. At the last, withdraw for good and say so."""
+        self.limit = RequestLimit(count, on_reached)
 
     @abstractmethod
     def shed(self, count: int) -> None:

@@ -63,8 +63,8 @@ class TlsStream:
 
 class HttpConnection:
     __slots__ = (
-        "_open", "_stream", "active", "address", "fd", "idle_deadline", "is_tcp", "is_tls",
-        "movable", "reader", "received", "sock",
+        "_open", "_stream", "active", "address", "fd", "idle_deadline", "is_counted", "is_tcp",
+        "is_tls", "movable", "reader", "received", "sock",
     )  # fmt: skip
 
     def __init__(
@@ -83,6 +83,7 @@ class HttpConnection:
         self.is_tls = isinstance(sock, ssl.SSLSocket)
         self.movable = not (self.is_tls or pinned)
         self.received = 0
+        self.is_counted = False  # its request is, towards max_requests
         self.active = 0.0  # when this worker last left it idle
         self.idle_deadline = 0.0
         self._stream = TlsStream(sock) if isinstance(sock, ssl.SSLSocket) else sock
@@ -194,7 +195,7 @@ class ConnectionFactory:
     def __init__(self, engine: HttpEngine, constant: WSGIEnvironment) -> None:
         self.open: set[HttpConnection] = set()
         self._rules = RequestRules(engine.settings)
-        self._tls = engine.tls
+        self.tls = engine.tls
         self._trusts = engine.proxies.trusts
         self._constant = constant
         self._listening = [listener.getsockname() for listener in engine.listeners]
@@ -214,8 +215,8 @@ class ConnectionFactory:
     ) -> HttpConnection:
         """Take over a socket. Raises `OSError` if the client has left."""
         environ = common.copy()
-        if self._tls and not plain:
-            sock = self._tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
+        if self.tls and not plain:
+            sock = self.tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
             environ["wsgi.url_scheme"] = "https"
         environ["gunicorn.socket"] = sock
         if isinstance(peer, tuple):

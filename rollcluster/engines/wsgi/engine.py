@@ -61,6 +61,7 @@ class GunicornEngine(MovingEngine):
         self._busy: dict[int, tuple[WsgiRequest, WsgiResponse]] = {}  # by thread
         self._backlog_ends: Sequence[int] = ()
         self._backlog: StopAcceptor | None = None
+        self._counting = threading.Lock()
         self._leaving = False
         self._closing = False
         self._next_idle_sweep = self._next_descriptor_search = 0.0
@@ -76,9 +77,11 @@ class GunicornEngine(MovingEngine):
         thread_context().run(self._work)
 
     def accept(self) -> None:
-        self._leaving = False
-        self._scheduler.shed(0)
-        self._scheduler.listen(self._sources)
+        with self._counting:
+            if not self.limit.is_reached:
+                self._leaving = False
+                self._scheduler.shed(0)
+                self._scheduler.listen(self._sources)
 
     def withdraw(self) -> None:
         if not self._closing:
@@ -100,7 +103,7 @@ class GunicornEngine(MovingEngine):
         self._scheduler.listen([])
         self._backlog = StopAcceptor(self._backlog_ends, self._connections)
         self._backlog.fill(self.sweep_listeners())
-        self._scheduler.listen([self._backlog])
+        self._scheduler.listen([self._backlog])  # past max_requests too, as no successor will come
 
     def shed(self, count: int) -> None:
         if not self._leaving:
@@ -166,10 +169,15 @@ class GunicornEngine(MovingEngine):
 
     def _work(self) -> None:
         thread = threading.get_ident()
+        is_complete: bool | None
         while turn := self._scheduler.take():
             arrival, _, connection = turn
             try:
-                is_complete = connection.read()
+                if not self.limit.is_set:
+                    is_complete = connection.read()
+                elif (is_complete := self._read_within_limit(connection)) is None:
+                    self._scheduler.park(connection)  # which releases it
+                    continue
             except BadRequest as error:
                 self._transfers.refuse(connection, error)
             except OSError as error:
@@ -183,8 +191,22 @@ class GunicornEngine(MovingEngine):
                 else:
                     self._await_first_byte(connection)
 
+    def _read_within_limit(self, connection: HttpConnection) -> bool | None:
+        """Like `read`, but None if its request must go to another worker."""
+        with self._counting:
+            is_excess = self.limit.is_reached and not (connection.is_counted or self._closing)
+            if is_excess and connection.can_move_now:
+                return None
+            is_complete = connection.read()
+            if connection.reader.has_begun and not connection.is_counted:
+                connection.is_counted = True
+                self.limit.count_request()
+            self.limit.check(len(self._connections.open) if self.tls else 0, self.withdraw)
+            return is_complete
+
     def _attend(self, connection: HttpConnection, arrival: float, thread: int) -> None:
         request, now = connection.reader.take(), monotonic()
+        connection.is_counted = False
         wait = now - arrival
         if wait > _LONG_WAIT:
             if request.method in (b"GET", b"HEAD") and connection.has_event():

@@ -21,6 +21,7 @@ class Acceptor:
             # Or one thread could accept two connections before either had sent its request.
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)
         self.sock = _QuickSocket(sock.family, sock.type | socket.SOCK_NONBLOCK, 0, sock.detach())
+        self.is_tls = bool(factory.tls)
         self._factory = factory
         self._environ = factory.environ_at(self.sock.getsockname())
 

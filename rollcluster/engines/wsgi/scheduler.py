@@ -207,8 +207,8 @@ class Scheduler:
             return _MAX_EVENTS  # nothing tells how long they have waited, so they must wait here
         if not has_thread or source in self._newcomers.values():
             return 0
-        if isinstance(source, StopAcceptor):
-            return 1  # in a stop, what we take cannot move on
+        if isinstance(source, StopAcceptor) or source.is_tls:
+            return 1  # what we take cannot move on
         # For want of their order, a unix socket's new connections take turns with the old.
         return max(ready, int(self._batch)) if source.is_unix else int(self._batch)
 

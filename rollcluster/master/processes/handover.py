@@ -22,11 +22,12 @@ PERSISTENCE = 0.45  # an imbalance must outlast two reports, or short connection
 class HeldConnection(NamedTuple):
     fd: int
     idle_left: float  # in seconds, which do not pass while it is held
+    received: bytes = b""
 
 
 class ConnectionMover:
     def __init__(self, machine: Machine, workers: Iterable[WorkerProcess]) -> None:
-        self.held: list[HeldConnection] = []  # while a restart leaves no worker to take them
+        self.held: list[HeldConnection] = []  # while there is no worker to take them
         self._machine = machine
         self._workers = workers
         self._moving: set[asyncio.Task[None]] = set()
@@ -39,12 +40,11 @@ class ConnectionMover:
 
     def place(self, offer: wire.Offer, fds: Sequence[int], sender: WorkerProcess) -> None:
         """Pass a batch on, and tell the sender what was taken. Some descriptors may be missing."""
-        is_paused = self._machine.restarting and not self._machine.stopping and not self._homes()
-        if is_paused and not offer.received:
+        if not self._machine.stopping and not self._homes():
             now = time.monotonic()
             self.hold(
-                HeldConnection(fd, deadline - now)
-                for fd, deadline in zip(fds, offer.deadlines, strict=False)
+                HeldConnection(fd, offer.deadlines[index] - now, offer.received.get(index, b""))
+                for index, fd in enumerate(fds)
             )
             sender.send(wire.Taken([index < len(fds) for index in range(len(offer.deadlines))]))
         else:
@@ -57,7 +57,8 @@ class ConnectionMover:
         while self.held and self._homes():
             batch, self.held = self.held[:MAX_FDS], self.held[MAX_FDS:]
             deadlines = [time.monotonic() + connection.idle_left for connection in batch]
-            self._move(wire.Offer(deadlines), [connection.fd for connection in batch], None)
+            received = {index: each.received for index, each in enumerate(batch) if each.received}
+            self._move(wire.Offer(deadlines, received), [each.fd for each in batch], None)
 
     def tick(self) -> None:
         while self._shedding:  # an unused quota would move connections long after the need

@@ -124,6 +124,24 @@ def test_a_request_that_was_read_in_two_parts_can_still_move(serve):
     let_go()
 
 
+@pytest.mark.parametrize("threads", [1, 4])
+def test_past_its_limit_of_requests_a_worker_passes_all_on(serve, threads):
+    served, other, reached = serve(gate := Gate(), threads=threads), serve(Gate()), []
+    clients = [used_connection(served) for _ in range(6)]
+    served.engine.limit_requests(3, lambda: reached.append(True))
+    clients.pop().sock.close()  # which is no request
+    for client in clients:
+        client.sock.sendall(request() * 2)
+    until(lambda: len(served.released) == 5)
+    served.engine.accept()
+    for connection in served.released:
+        other.engine.adopt(connection)
+    assert [client.next().status for client in clients * 2] == [200] * 10
+    assert (gate.paths.count("/"), reached) == (3, [True])
+    for client in clients:
+        client.sock.close()
+
+
 def test_connections_beyond_limit_concurrency_get_503(serve):
     served = serve(Gate(), limit_concurrency=2)
     within = [used_connection(served) for _ in range(2)]
