@@ -13,11 +13,8 @@ if TYPE_CHECKING:
 
 # The first for each interface is its default.
 _ADAPTERS = {
-    "asgi": {
-        "uvicorn": "uvicorn.engine:UvicornEngine",
-        "granian": "granian.asgi:GranianAsgiEngine",
-    },
-    "wsgi": {"gunicorn": "wsgi.engine:GunicornEngine", "granian": "granian.wsgi:GranianWsgiEngine"},
+    "asgi": {"uvicorn": "uvicorn.engine:UvicornEngine"},
+    "wsgi": {"gunicorn": "wsgi.engine:WsgiEngine"},
 }
 
 
@@ -31,11 +28,7 @@ def engine_for(interface: Interface, settings: Settings) -> "type[HttpEngine]":
     try:
         engine: type[HttpEngine] = pkgutil.resolve_name(f"{__name__}.{adapters[name]}")
     except ImportError as error:
-        if isinstance(error, ModuleNotFoundError) and error.name == "granian":
-            raise ConfigError(
-                "granian is not installed; install rollcluster's `granian` extra"
-            ) from None
-        if name in ("uvicorn", "granian") and (error.name or "").partition(".")[0] == name:
+        if name == (error.name or "").partition(".")[0] == "uvicorn":
             raise unsupported(name, str(error).partition(" (")[0]) from None
         raise
     engine.check(settings)

@@ -160,18 +160,11 @@ class HttpEngine(Engine):
         """Give up that many connections, now or as they become idle. 0 ends an earlier order."""
 
     @abstractmethod
-    def connect_privately(self) -> socket.socket:
-        """A plain TCP connection that only this worker serves, even before it accepts."""
-
-
-class MovingEngine(HttpEngine):
-    """An engine whose connections can move to another worker."""
-
-    @abstractmethod
     def adopt(self, connection: IdleConnection, *, pinned: bool = False) -> None:
         """Serve a plain connection. A pinned one is not released again, but closed when it must."""
 
     def connect_privately(self) -> socket.socket:
+        """A plain TCP connection that only this worker serves, even before it accepts."""
         with socket.create_server(("127.0.0.1", 0)) as listener:
             ours = socket.create_connection(listener.getsockname(), timeout=None)
             while (accepted := listener.accept())[1] != ours.getsockname():
@@ -189,6 +182,10 @@ class MovingEngine(HttpEngine):
                 for _ in range(self.settings.backlog + 1):
                     waiting.append(listener.accept()[0])
         return waiting
+
+
+class MovingEngine(HttpEngine):
+    """Every HTTP engine is one."""
 
 
 def _tls_context(settings: Settings) -> ssl.SSLContext | None:

@@ -1,4 +1,4 @@
-"""The limits on a request that uvicorn and granian leave to us, and the answers that refuse one."""
+"""The limits on a request that uvicorn leaves to us, and the answers that refuse one."""
 
 import math
 from collections.abc import Sequence, Sized

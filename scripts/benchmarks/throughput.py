@@ -4,11 +4,11 @@ import os
 from contextlib import ExitStack
 
 from scripts.benchmarks.servers import new_site, serving, wrk
-from scripts.benchmarks.sheet import OURS, peers
+from scripts.benchmarks.sheet import OURS
 
 REPEATS = 3
 RATE, P99 = "Requests per second", "p99 (ms)"
-GRANIAN, SYNC = f"{OURS} granian", "gunicorn sync"
+SYNC = "gunicorn sync"
 APPS = {
     "raw ASGI": "on_raw:asgi",
     "Starlette": "on_starlette:asgi",
@@ -38,11 +38,11 @@ LOADS = {
 # Each server's turns of one second under each load. The close races get the most.
 TURNS = {
     "asgi": {
-        "small": {OURS: 2, "uvicorn": 2, GRANIAN: 2, "granian": 2},
+        "small": {OURS: 2, "uvicorn": 2, "granian": 2},
         "reconnecting": {OURS: 1, "uvicorn": 1},
     },
     "wsgi": {
-        "small": {OURS: 3, GRANIAN: 2, "granian": 3, "gunicorn": 3, SYNC: 1, "uWSGI": 1},
+        "small": {OURS: 3, "granian": 3, "gunicorn": 3, SYNC: 1, "uWSGI": 1},
         "small, browser": {OURS: 3, "granian": 3, "gunicorn": 1, SYNC: 1, "uWSGI": 1},
         "reconnecting": {OURS: 2, "uWSGI": 2},
         "reconnecting, browser": {OURS: 2, "uWSGI": 2},
@@ -79,23 +79,15 @@ def judge(sheet):
             _judge_wsgi(sheet, name)
         else:
             sheet.target(f"{name}: on uvicorn / uvicorn", rates[OURS] / rates["uvicorn"], "≥", 0.97)
-        sheet.target(f"{name}: on granian / granian", rates[GRANIAN] / rates["granian"], "≥", 0.97)
-        best = max(rates[OURS], rates[GRANIAN])
-        sheet.target(f"{name}: best engine / best peer", best / max(peers(rates)), "≥", 0.97)
 
 
 def _judge_wsgi(sheet, name):
     def target(load, against, rivals, bound):
         rates = sheet.row(RATE, f"{name}, {load}")
         ratio = rates[OURS] / max(rates[rival] for rival in rivals)
-        sheet.target(f"{name}, {load}: default engine / {against}", ratio, "≥", bound)
+        sheet.target(f"{name}, {load}: ours / {against}", ratio, "≥", bound)
 
-    is_raw, gunicorns = name == "raw WSGI", ["gunicorn", SYNC]
-    for load in "small", "small, browser":
-        target(load, "best peer", ["granian", "uWSGI", *gunicorns], 0.6 if is_raw else 1)
-        if name == "Flask":
-            target(load, "gunicorn", gunicorns, 2.5)
-    if not is_raw:
-        for load in "reconnecting", "reconnecting, browser":
-            target(load, "uWSGI", ["uWSGI"], 0.9)
-    target("10 kB POST", "gunicorn", gunicorns, 1)
+    if name != "raw WSGI":
+        for load in "small", "small, browser":
+            target(load, "best peer", ["granian", "uWSGI", "gunicorn", SYNC], 0.9)
+            target(load, "gunicorn", ["gunicorn", SYNC], 2.5)

@@ -1,6 +1,5 @@
 """The contract of every engine adapter: connections, streams and stops."""
 
-import itertools
 import signal
 import socket
 import ssl
@@ -16,9 +15,6 @@ from tests.support.site import TlsConnection, UnixConnection, is_alive, until
 from tests.support.tls import make_certificate
 from tests.support.traffic import Traffic, post, read_answer
 
-pytestmark = pytest.mark.usefixtures("engine")
-moving_engines = pytest.mark.parametrize("engine", ["auto"], indirect=True)  # granian keeps its own
-
 
 @pytest.fixture
 def raw():
@@ -33,7 +29,6 @@ def raw():
         yield connect
 
 
-@moving_engines
 def test_idle_and_busy_connections_move_and_the_old_worker_leaves(site, interface, background):
     cluster = site.run(interface, workers=1)
     with cluster.connect() as idle, cluster.connect() as busy:
@@ -49,7 +44,7 @@ def test_idle_and_busy_connections_move_and_the_old_worker_leaves(site, interfac
 
 
 @pytest.mark.parametrize("cut", [0, 1, 30, -6, -3], ids=["silent", "byte", "head", "blank", "body"])
-def test_a_request_that_a_reload_cuts_in_two_is_answered_once(site, interface, engine, raw, cut):
+def test_a_request_that_a_reload_cuts_in_two_is_answered_once(site, interface, raw, cut):
     cluster = site.run(interface, workers=1)
     sock, stream = raw(cluster)
     request = post("/count", "first")
@@ -59,9 +54,6 @@ def test_a_request_that_a_reload_cuts_in_two_is_answered_once(site, interface, e
     cluster.reload()
     sock.sendall(request[cut:])
     assert read_answer(stream)["body"] == "first"
-    if engine == "granian":  # which may have announced a close
-        sock.close(), stream.close()
-        sock, stream = raw(cluster)
     sock.sendall(post("/count", "second"))
     read_answer(stream)
     until(lambda: len(cluster.workers(state=None)) == 1)
@@ -70,7 +62,6 @@ def test_a_request_that_a_reload_cuts_in_two_is_answered_once(site, interface, e
     assert site.notes("requests") == ["first", "second", "third"]
 
 
-@moving_engines
 def test_the_body_of_an_answered_request_may_arrive_across_a_reload(site, raw):
     cluster = site.run("asgi", workers=1)
     sock, stream = raw(cluster)
@@ -82,7 +73,6 @@ def test_the_body_of_an_answered_request_may_arrive_across_a_reload(site, raw):
     assert read_answer(stream)["body"] == "next"
 
 
-@moving_engines
 def test_endless_pipelining_is_answered_in_order_across_reloads(site, interface, raw, background):
     cluster = site.run(interface, workers=2)
     sock, stream = raw(cluster)
@@ -107,7 +97,6 @@ def test_endless_pipelining_is_answered_in_order_across_reloads(site, interface,
     assert site.notes("requests") == [str(each) for each in range(number + 5)]
 
 
-@moving_engines
 def test_the_idle_deadline_travels_with_a_connection(site, interface, raw):
     cluster = site.run(interface, "--keep-alive=4", workers=1)
     sock, stream = raw(cluster)
@@ -120,10 +109,8 @@ def test_the_idle_deadline_travels_with_a_connection(site, interface, raw):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["auto"], indirect=True)  # one wait serves all four
 def test_by_default_a_proxy_may_reuse_a_connection_after_61_seconds(site):
-    kinds = itertools.product(["asgi", "wsgi"], ["--engine=auto", "--engine=granian"])
-    clusters = [site.run(*kind, workers=1) for kind in kinds]
+    clusters = [site.run(interface, workers=1) for interface in ("asgi", "wsgi")]
     idle = {seconds: [cluster.connect() for cluster in clusters] for seconds in (2, 5, 61)}
     pids = {seconds: [each.get()["pid"] for each in idle[seconds]] for seconds in idle}
     began = time.monotonic()
@@ -132,7 +119,6 @@ def test_by_default_a_proxy_may_reuse_a_connection_after_61_seconds(site):
         assert [each.get()["pid"] for each in connections] == pids[seconds]
 
 
-@moving_engines
 def test_connections_that_no_worker_can_take_are_still_answered(site, interface):
     cluster = site.run(interface, workers=1)
     connections = [cluster.connect() for _ in range(40)]
@@ -161,7 +147,6 @@ def test_tls_connections_get_an_announced_close_and_the_new_certificate(site, in
     until(lambda: not cluster.workers(state="draining"), timeout=15)
 
 
-@moving_engines
 def test_connections_even_out_and_then_stay_put(site, interface):
     cluster = site.run(interface, workers=1)
     connections = [cluster.connect() for _ in range(100)]
@@ -175,7 +160,6 @@ def test_connections_even_out_and_then_stay_put(site, interface):
         assert [connection.get()["pid"] for connection in connections] == homes
 
 
-@moving_engines
 def test_a_worker_with_no_free_thread_leaves_new_connections_to_the_other(site, background):
     cluster = site.run("wsgi")
     for round in range(10):
@@ -183,7 +167,6 @@ def test_a_worker_with_no_free_thread_leaves_new_connections_to_the_other(site, 
         assert {answer.result(10) for answer in pair} == set(cluster.pids())
 
 
-@moving_engines
 def test_a_request_behind_a_slow_one_moves_to_a_free_worker(site, background):
     cluster = site.run("wsgi", workers=1)
     slow, quick = cluster.connect(), cluster.connect()
@@ -315,7 +298,6 @@ def test_a_stop_finishes_running_and_queued_requests(site, interface, raw, backg
     assert not site.leftovers()
 
 
-@moving_engines
 def test_a_stop_shares_what_is_queued_among_blocked_event_loops(site, raw, background):
     site.deploy(1, "def status(path): time.sleep(0.05); return 200")
     cluster = site.run("asgi")
@@ -433,11 +415,8 @@ def test_a_hang_is_found_but_a_slow_client_is_not_taken_for_one(site, interface,
     assert cluster.get()["pid"] != old
 
 
-@pytest.mark.parametrize("engine", ["granian"], indirect=True)
-def test_what_an_engine_cannot_honour_is_refused(site):
+def test_an_engine_for_the_other_interface_is_refused(site):
     site.deploy()
-    two_binds = site.cli("run", "probe:wsgi", "-b127.0.0.1:0", "-bunix:app.sock")
-    assert "granian serves one address" in two_binds.stderr
     assert (
         "cannot serve this WSGI app"
         in site.cli("run", "probe:wsgi", "--port=0", "--engine=uvicorn").stderr

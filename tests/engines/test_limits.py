@@ -1,4 +1,4 @@
-"""The settings that bound a request, and the count of errors, on uvicorn and granian."""
+"""The settings that bound a request, and the count of errors, on uvicorn."""
 
 import socket
 import time
@@ -27,15 +27,10 @@ def get(target="/", headers=""):
     return f"GET {target} HTTP/1.1\r\nHost: x\r\n{headers}\r\n"
 
 
-@pytest.mark.parametrize(
-    ("interface", "engine"),
-    [("asgi", "auto"), ("asgi", "granian"), ("wsgi", "granian")],
-    indirect=["engine"],
-)
-def test_a_request_past_a_limit_is_refused_and_keep_alive_may_be_off(site, interface, engine):
+def test_a_request_past_a_limit_is_refused_and_keep_alive_may_be_off(site):
     limits = "line=100", "fields=5", "field-size=50"
     flags = [f"--limit-request-{limit}" for limit in limits]
-    cluster = site.run(interface, *flags, "--max-body=10", "--keep-alive=0", workers=1)
+    cluster = site.run("asgi", *flags, "--max-body=10", "--keep-alive=0", workers=1)
     for request, status in [
         (get("/" + "x" * 86), 200),
         (get("/" + "x" * 87), 414),
@@ -55,7 +50,7 @@ def test_a_request_past_a_limit_is_refused_and_keep_alive_may_be_off(site, inter
     assert "Traceback" not in cluster.log
 
 
-def test_an_overloaded_event_loop_answers_503(site, engine, background):
+def test_an_overloaded_event_loop_answers_503(site, background):
     cluster = site.run("asgi", "--limit-concurrency=2", "--max-queue-wait=0.5", workers=1)
     blocking = background(cluster.eval, "note('blocked') or wait_for_note('go')")
     until(lambda: site.notes("blocked"))
@@ -110,7 +105,7 @@ BREAKING = """
 """
 
 
-def test_an_answer_that_breaks_off_is_an_error_and_does_not_look_whole(site, interface, engine):
+def test_an_answer_that_breaks_off_is_an_error_and_does_not_look_whole(site, interface):
     site.write("breaking.py", BREAKING)
     cluster = site.run(f"breaking:{interface}", workers=1)
     answer = exchange(cluster, get(headers="Connection: close\r\n"))

@@ -1,1 +1,1 @@
-"""The default WSGI engine, and what it shares with granian's."""
+"""The WSGI engine."""

@@ -35,7 +35,7 @@ _IDLE_AFTER = 1.0  # nor an idle one, whose next request may be on its way
 _CUT_SHARE = 32  # of the descriptors, freed at a time so that we sort seldom
 
 
-class GunicornEngine(MovingEngine):
+class WsgiEngine(MovingEngine):
     def __init__(self, setup: EngineSetup) -> None:
         super().__init__(setup)
         settings = self.settings

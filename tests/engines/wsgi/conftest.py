@@ -9,7 +9,7 @@ import pytest
 from rollcluster.common.activity import ActivityWriter
 from rollcluster.engines.base import EngineSetup
 from rollcluster.engines.wsgi import transfers
-from rollcluster.engines.wsgi.engine import GunicornEngine
+from rollcluster.engines.wsgi.engine import WsgiEngine
 from rollcluster.settings import Settings
 from tests.engines.wsgi.raw import Answers, request
 from tests.support.site import until
@@ -26,7 +26,7 @@ class Served:
         setup = EngineSetup(
             app, settings, [listener.detach()], ActivityWriter(), self.released.append
         )
-        self.engine = GunicornEngine(setup)
+        self.engine = WsgiEngine(setup)
         self._cleanup, self._tls = cleanup, tls
         self._ended = threading.Event()
         self._ticker = threading.Thread(target=self._tick, daemon=True)

@@ -1,1 +1,0 @@
-"""WSGI and ASGI on granian."""
