@@ -13,7 +13,7 @@ import msgspec
 
 from rollcluster.common.control_socket import credentials
 from rollcluster.wire.base import Message
-from rollcluster.wire.peer import Peer
+from rollcluster.wire.peer import Peer, PeerState
 
 log = logging.getLogger("rollcluster")
 
@@ -27,15 +27,30 @@ def address_of(listener: socket.socket) -> str:
     return os.fsdecode(listener.getsockname()[1:])
 
 
+class Unrouted(msgspec.Struct, frozen=True):
+    """A connection whose first message has yet to be handled."""
+
+    peer: PeerState
+    pid: int
+
+
 class IpcServer:
-    def __init__(self, listener: socket.socket, handlers: Handlers) -> None:
+    def __init__(
+        self, listener: socket.socket, handlers: Handlers, inherited: Sequence[Unrouted] = ()
+    ) -> None:
         self.connections = 0  # so far
+        self._unrouted: dict[Peer, int] = {}  # with each one's pid
         self._listener = listener
         self._handlers = handlers
         self._decoder = msgspec.msgpack.Decoder(functools.reduce(operator.or_, handlers))
         self._loop = asyncio.get_running_loop()
         listener.setblocking(False)
         self._listen()
+        for each in inherited:
+            self._await_first_message(Peer.adopt(each.peer, self._decoder), each.pid)
+
+    def hand_over(self) -> list[Unrouted]:
+        return [Unrouted(peer.hand_over(), pid) for peer, pid in self._unrouted.items()]
 
     def _listen(self) -> None:
         self._loop.add_reader(self._listener.fileno(), self._accept)
@@ -54,10 +69,18 @@ class IpcServer:
         if uid != os.geteuid():
             sock.close()
             return
+        self.connections += 1
+        peer = Peer(sock, self._decoder)
+        self._await_first_message(peer, pid)
+        peer.read()
+
+    def _await_first_message(self, peer: Peer, pid: int) -> None:
+        def forget() -> None:
+            self._unrouted.pop(peer, None)
 
         def route(message: Message, _: Sequence[int]) -> None:
+            forget()
             self._handlers[type(message)](peer, message, pid)
 
-        self.connections += 1
-        peer = Peer(sock, self._decoder, route)
-        peer.read()
+        self._unrouted[peer] = pid
+        peer.take_over(on_message=route, on_close=forget)
