@@ -15,7 +15,7 @@ _SCAFFOLDING = re.compile(
     r'  File "(<frozen '
     r"|.*/lib(64)?/python3[.\d]+t?/(?!(site|dist)-packages/)"
     r"|.*/rollcluster/(app|cache|common|engines|runner|tasks|template|wire)/"
-    r"|.*-packages/(uvloop|uvicorn|granian)/)"
+    r"|.*-packages/(uvloop|uvicorn)/)"
 )
 
 

@@ -9,6 +9,7 @@ from argparse import ArgumentParser
 from rollcluster.cli.client import Client, add_address
 from rollcluster.cli.text import (
     age,
+    clock,
     counted,
     indented,
     megabytes,
@@ -25,12 +26,8 @@ if TYPE_CHECKING:
 Json = dict[str, "Any"]
 
 SHORT_OF_WORKERS = 4  # the exit code
-FIRST_VERSION = (
-    "the master runs rollcluster 0.1.0, which is older than this command; "
-    "stop the cluster and start it again to upgrade it"
-)
 _ROWS = 5  # of each history
-_TRACEBACK_AGE = 3600  # an older crash keeps its row, but its traceback is only in the JSON
+_CAUSES = 3  # of each incident
 
 
 def status(parser: ArgumentParser, words: list[str]) -> None:
@@ -50,23 +47,17 @@ def status(parser: ArgumentParser, words: list[str]) -> None:
         return
     snapshot = client.get("/status")
     print(json.dumps(snapshot) if options.json else as_text(snapshot), flush=True)
-    if not is_from_first_version(snapshot) and not snapshot["at_strength"]:
+    if not snapshot["at_strength"]:
         sys.exit(SHORT_OF_WORKERS)
 
 
-def is_from_first_version(snapshot: Json) -> bool:
-    """An upgrade replaces the command at once, and the master only when it next starts."""
-    return "version" not in snapshot
-
-
 def as_text(snapshot: Json) -> str:
-    if is_from_first_version(snapshot):
-        return "\n".join([*headline(snapshot), f"note: {FIRST_VERSION}"])
     notices = [f"note: {one_line(notice)}" for notice in snapshot["notices"]]
     cache, fleet = snapshot["cache"], snapshot["fleet"]
     entries = counted(cache["entries"], "entry", "entries")
     return paragraphs(
         "\n".join([*headline(snapshot), *notices]),
+        _incidents(snapshot),
         _releases(snapshot),
         table([_worker(worker) for worker in snapshot["workers"]]),
         services_table(snapshot["services"]),
@@ -74,7 +65,7 @@ def as_text(snapshot: Json) -> str:
         _rollouts(snapshot["rollouts"], "generation", snapshot["time"]),
         _hosts(fleet["hosts"], snapshot["time"]) if fleet else "",
         _rollouts(fleet["rollouts"], "all hosts", snapshot["time"]) if fleet else "",
-        _crashes(snapshot["crashes"], snapshot["time"]),
+        _last_traceback(snapshot),
     )
 
 
@@ -101,7 +92,8 @@ def _releases(snapshot: Json) -> str:
     if snapshot["release"]:
         lines.append(f"release:   {_identity(snapshot['release'])}")
     if snapshot["on_disk"]:
-        lines.append(f"on disk:   {_identity(snapshot['on_disk'])}")
+        state = snapshot.get("on_disk_is", "not deployed")
+        lines.append(f"on disk:   {_identity(snapshot['on_disk'])} ({state})")
     if rollback["release"] and not rollback["refusal"]:
         line = f"previous:  {_identity(rollback['release'])}"
         if rollback["kept_until"]:
@@ -120,7 +112,7 @@ def _short_name(release: Json | None) -> str:
     if release is None:
         return "-"
     name: str = release["revision"] or release["directory"].rpartition("/")[2]
-    return name[:12] if re.fullmatch("[0-9a-f]{40,}", name) else name
+    return re.sub(r"^([0-9a-f]{12})[0-9a-f]{28,}", r"\1", name)
 
 
 def _worker(worker: Json) -> dict[str, object]:
@@ -147,7 +139,7 @@ def _rollouts(rollouts: list[Json], heading: str, now: float) -> str:
                 "kind": rollout["kind"],
                 "release": _short_name(rollout["release"]),
                 "requested": f"{age(now - rollout['requested'])} ago",
-                "state": rollout["state"],
+                "state": "partial" if _is_partial(rollout) else rollout["state"],
                 "took": "" if rollout["seconds"] is None else f"{rollout['seconds']:.2f}s",
                 "detail": _detail(rollout),
             }
@@ -159,7 +151,13 @@ def _rollouts(rollouts: list[Json], heading: str, now: float) -> str:
 def _detail(rollout: Json) -> str:
     if rollout["state"] == "running" and rollout["steps"]:
         return str(rollout["steps"][-1])
+    if _is_partial(rollout):
+        return f"{', '.join(rollout['skipped'])} was lost, and skipped"
     return rollout["reason"] or ""
+
+
+def _is_partial(rollout: Json) -> bool:
+    return rollout["state"] == "complete" and bool(rollout.get("skipped"))
 
 
 def _hosts(hosts: list[Json], now: float) -> str:
@@ -171,7 +169,7 @@ def _hosts(hosts: list[Json], now: float) -> str:
                 "state": (
                     f"lost {age(now - host['lost_at'])} ago"
                     if host["lost_at"]
-                    else host["health"]["state"]
+                    else host.get("state", host["health"]["state"])
                 ),
                 "release": _short_name(host["health"]["release"]),
                 "problems": "; ".join(host["health"]["problems"]),
@@ -181,17 +179,30 @@ def _hosts(hosts: list[Json], now: float) -> str:
     )
 
 
-def _crashes(crashes: list[Json], now: float) -> str:
-    rows = [
-        {
-            "crashed": f"{age(now - crash['time'])} ago",
-            "worker": crash["worker"],
-            "pid": crash["pid"] or "-",
-            "generation": crash["generation"],
-            "reason": crash["reason"],
-        }
-        for crash in crashes[-_ROWS:]
-    ]
-    if crashes and crashes[-1]["traceback"] and now - crashes[-1]["time"] < _TRACEBACK_AGE:
-        return f"{table(rows)}\n{indented(crashes[-1]['traceback'])}"
-    return table(rows)
+def _incidents(snapshot: Json) -> str:
+    """Those of other hosts too. An upgrade replaces this command before the master, hence `get`."""
+    hosts = snapshot["fleet"]["hosts"] if snapshot["fleet"] else []
+    found = [("", incident) for incident in snapshot.get("incidents", ())]
+    for host in hosts:
+        found += ((f" on {host['name']}", each) for each in host["health"].get("incidents", ()))
+    found.sort(key=lambda each: (each[1]["end"] is None, each[1]["start"]))
+    lines = []
+    for where, incident in found[-_ROWS:]:
+        start, end = clock(incident["start"]), incident["end"]
+        when = f"from {start} to {clock(end)}" if end else f"since {start}"
+        if incident["latest"] == incident["start"]:
+            when = f"at {start}"
+        releases = " and ".join(map(_short_name, incident["releases"])) or "-"
+        lines.append(f"incident:  {incident['summary']}{where}, {when}, release {releases}")
+        for cause in sorted(incident["causes"], key=lambda cause: -cause["count"])[:_CAUSES]:
+            last = ", ".join(filter(None, [clock(cause["latest"]), cause["worker"]]))
+            lines.append(f"{cause['count']:>9}  {cause['text']} (last: {last})")
+    return "\n".join(map(one_line, lines))
+
+
+def _last_traceback(snapshot: Json) -> str:
+    crash = snapshot["crashes"][-1] if snapshot["crashes"] else None
+    if not (crash and crash["traceback"] and snapshot["time"] - crash["time"] < 3600):
+        return ""
+    heading = f"the last crash, of {crash['worker']} at {clock(crash['time'])}: {crash['reason']}"
+    return f"{one_line(heading)}\n{indented(crash['traceback'])}"

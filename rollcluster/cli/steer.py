@@ -32,8 +32,12 @@ def restart(parser: ArgumentParser, words: list[str]) -> None:
 
 def reset(parser: ArgumentParser, words: list[str]) -> None:
     add_address(parser)
-    Client(parser.parse_args(words)).post("/reload-reset")
-    print("reset")
+    parser.add_argument("--all", action="store_true", help="every host")
+    options = parser.parse_args(words)
+    hosts = Client(options).post(f"/reload-reset?all={options.all}").get("hosts", {})
+    print(printable("\n".join(f"{host}: {outcome}" for host, outcome in hosts.items())) or "reset")
+    if missed := [host for host, outcome in hosts.items() if outcome != "reset"]:
+        raise RollclusterError(printable(f"{', '.join(missed)} was not reset; see its status"))
 
 
 def stop(parser: ArgumentParser, words: list[str]) -> None:
@@ -69,10 +73,11 @@ def wait_for_size(client: Client, name: str) -> None:
         if status["state"] == "stopping":
             raise NotRunning("the cluster is stopping")
         workers = [w for w in status["workers"] if w["pool"] == name and w["state"] == "serving"]
-        if len(workers) == status["pools"].get(name, len(workers)):
+        pool = status["strength"].get(name)
+        if pool is None or len(workers) == pool["wanted"]:
             print(f"{name} has {len(workers)} workers")
             return
-        if (pool := status.get("strength", {}).get(name)) and pool["is_failing"]:
+        if pool["is_failing"]:
             raise RollclusterError(printable(pool["cause"]))
         time.sleep(_POLL)
 
@@ -108,7 +113,11 @@ def _roll(kind: str, options: Namespace) -> None:
         if rollout["traceback"]:
             print(printable(rollout["traceback"]), file=sys.stderr)
         raise AppError(f"{kind} failed: {printable(rollout['reason'])}")
-    if rollout["state"] == "complete":
+    if rollout["state"] == "complete" and rollout.get("skipped"):
+        lost = ", ".join(rollout["skipped"])
+        warning = f"{kind} partial: {lost} is lost and was skipped, so it may serve other code"
+        print(printable(warning), file=sys.stderr)
+    elif rollout["state"] == "complete":
         revision = (rollout.get("release") or {}).get("revision")
         say(f"{kind} complete in {rollout['seconds']:.2f}s" + (f": {revision}" if revision else ""))
 

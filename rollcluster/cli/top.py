@@ -6,15 +6,8 @@ from argparse import ArgumentParser
 
 from rollcluster.cli.client import Client, add_address
 from rollcluster.cli.screen import PATIENCE, watch
-from rollcluster.cli.status import (
-    FIRST_VERSION,
-    Json,
-    headline,
-    is_from_first_version,
-    worker_state,
-)
+from rollcluster.cli.status import Json, headline, worker_state
 from rollcluster.cli.text import counted, duration, paragraphs, table
-from rollcluster.errors import RollclusterError
 
 _RATE_SECONDS = 10  # as for the percentiles
 _MAX_INTERVAL = 3600
@@ -33,8 +26,6 @@ def top(parser: ArgumentParser, words: list[str]) -> None:
 
     def report() -> str:
         snapshot = client.get("/status?memory=0", PATIENCE)
-        if is_from_first_version(snapshot):
-            raise RollclusterError(FIRST_VERSION)
         load = summarize(snapshot, client.get("/traffic", PATIENCE))
         return json.dumps(load) if options.json else as_text(snapshot, load)
 
@@ -63,7 +54,7 @@ def summarize(snapshot: Json, traffic: list[list[float]]) -> Json:
         "queued": sum(worker["queued"] for worker in web),
         "backlog": snapshot["backlog"],
         "in_flight": sum(worker["in_flight"] for worker in web),
-        "running": sorted(running, key=lambda request: request["age"], reverse=True),
+        "running": sorted(running, key=lambda request: (_is_stream(request), -request["age"])),
     }
 
 
@@ -87,6 +78,10 @@ def as_text(snapshot: Json, load: Json) -> str:
         _requests(load),  # before the workers, which can be more than a screen holds
         table([_worker(worker) for worker in _web_workers(snapshot)]),
     )
+
+
+def _is_stream(request: Json) -> bool:
+    return bool(request.get("is_stream"))
 
 
 def _web_workers(snapshot: Json) -> list[Json]:
@@ -119,7 +114,8 @@ def _requests(load: Json) -> str:
                 "age": duration(request["age"]),
                 "worker": request["worker"],
                 "pid": request["pid"],
-                "request": f"{request['method']} {request['path']}",
+                "request": f"{request['method']} {request['path']}"
+                + (" (a stream)" if _is_stream(request) else ""),
             }
             for request in load["running"]
         ]

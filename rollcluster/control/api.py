@@ -228,7 +228,9 @@ class ControlApi:
         finally:
             waiting.cancel()
 
-    async def _reset(self, _: Request) -> Response:
+    async def _reset(self, request: Request) -> Response:
+        if _is_set(request, "all"):
+            return _json({"state": "reset", "hosts": await self._require_fleet().reset_all()})
         self._service.reset()
         return _json({"state": "reset"})
 

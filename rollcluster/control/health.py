@@ -7,7 +7,15 @@ import time
 from collections.abc import Iterator, Sequence
 
 from rollcluster.common.activity import Activity
-from rollcluster.control.snapshot import Crash, HostHealth, PoolStatus, RequestStatus, State
+from rollcluster.control.snapshot import (
+    Cause,
+    Crash,
+    HostHealth,
+    Incident,
+    PoolStatus,
+    RequestStatus,
+    State,
+)
 from rollcluster.master.processes.monitor import Monitor
 from rollcluster.master.processes.releases import Releases
 from rollcluster.master.processes.worker import WorkerProcess
@@ -21,8 +29,7 @@ from rollcluster.wire.messages import WEB
 
 NOTABLE = 5.0  # seconds after which a start, a silence or a full set of threads is a problem
 SLOW_QUEUE = 1.0
-CRASHES_MATTER = 60.0
-_SAME_CAUSE = 2.0  # crashes this close together are one event, such as an OOM kill
+_ONE_EVENT = 2.0  # crashes or timeouts this close together, as in an OOM kill, are no problem yet
 _REQUESTS_SHOWN = 50
 _TCP_INFO = struct.Struct("24xI")  # on a listener, tcpi_unacked is the length of its queue
 
@@ -45,6 +52,15 @@ class Health:
         self._statistics = statistics
         self._shutdown = shutdown
         self._listeners = listeners
+        self._load_judged = 0
+
+    def tick(self) -> None:
+        """Counts the seconds of overload."""
+        if int(now := time.time()) != self._load_judged:
+            self._load_judged = int(now)
+            if (current := self._releases.current) and (overload := self._overload()):
+                cause = Cause(text=overload, release=current.identity, latest=now)
+                self._statistics.incidents.add("overload", cause)
 
     @property
     def is_ready(self) -> bool:
@@ -63,13 +79,14 @@ class Health:
             state=self._state(problems),
             problems=problems,
             release=current.identity if current else None,
+            incidents=tuple(self._statistics.incidents.all),
         )
 
     def notices(self) -> Iterator[str]:
         if left := self._shutdown.delay_left:
             yield f"it stops in {left:.0f}s, and serves until then with /ready failing"
-        if (crashes := self._recent_crashes()) and not _are_repeated(crashes):
-            yield f"{crashes[-1].worker} crashed {_ago(crashes[-1].time)}: {crashes[-1].reason}"
+        ongoing = self._statistics.incidents.ongoing()
+        yield from (_in_words(incident) for incident in ongoing if not _is_problem(incident))
 
     def strength(self) -> dict[str, PoolStatus]:
         machine = self._machine
@@ -114,13 +131,9 @@ class Health:
                 short = f"{name} has {pool.serving} of {pool.wanted} workers serving"
                 yield short if pool.cause in loops else f"{short}: {pool.cause}"
         yield from loops
-        if failing := self._statistics.failing:
-            yield f"{failing.share:.0%} of requests fail with 5xx, since {_ago(failing.since)}"
-        if not loops and _are_repeated(crashes := self._recent_crashes()):
-            latest = crashes[-1].reason
-            yield f"workers crashed {len(crashes)} times in the last minute; the latest: {latest}"
-        if overload := self._overload():
-            yield overload
+        for incident in self._statistics.incidents.ongoing():
+            if _is_problem(incident) and not (loops and incident.kind == "crashes"):
+                yield _in_words(incident)
 
     def _is_overdue(self, pool: str) -> bool:
         """Whether its empty slots are more than a scale-up or a singleton's turn in progress."""
@@ -168,16 +181,6 @@ class Health:
         crashes = reversed(self._statistics.crashes)
         return next((crash for crash in crashes if crash.worker == str(slot)), None)
 
-    def _recent_crashes(self) -> list[Crash]:
-        """Those of the release that serves. A refused one's are in the rollout history."""
-        current, since = self._machine.current, time.time() - CRASHES_MATTER
-        return [
-            crash
-            for crash in self._statistics.crashes
-            if current and crash.generation == current.generation and crash.time > since
-            if crash.pid  # a fork that failed cost no request
-        ]
-
     def _overload(self) -> str | None:
         activities = [worker.activity() for worker in self._serving() if worker.is_web]
         is_full = bool(activities) and all(map(_has_all_threads_held, activities))
@@ -185,7 +188,7 @@ class Health:
             return f"every thread has been busy for over {NOTABLE:g}s, and requests wait"
         slowest = self._statistics.timings(self._workers.histograms())[1].p90
         if slowest and slowest > SLOW_QUEUE:
-            return f"it is overloaded: one request in ten waits over {slowest:.1f}s for a thread"
+            return f"one request in ten waits over {SLOW_QUEUE:g}s for a thread"
         return None
 
     def _serving(self) -> list[WorkerProcess]:
@@ -209,9 +212,15 @@ class Health:
 
 
 def running_requests(activity: Activity) -> tuple[RequestStatus, ...]:
+    """The oldest, with streams last, so that those never hide a request that hangs."""
     return tuple(
-        RequestStatus(method=each.method, path=each.path, age=round(max(_age(each.began), 0), 3))
-        for each in activity.running[:_REQUESTS_SHOWN]
+        RequestStatus(
+            method=each.method,
+            path=each.path,
+            age=round(max(_age(each.began), 0), 3),
+            is_stream=each.is_stream,
+        )
+        for each in sorted(activity.running, key=lambda each: each.is_stream)[:_REQUESTS_SHOWN]
     )
 
 
@@ -227,8 +236,20 @@ def _has_all_threads_held(activity: Activity) -> bool:
     return 0 < activity.threads <= len(held)
 
 
-def _are_repeated(crashes: Sequence[Crash]) -> bool:
-    return bool(crashes) and crashes[-1].time - crashes[0].time > _SAME_CAUSE
+def _is_problem(incident: Incident) -> bool:
+    is_lasting = incident.latest - incident.start > _ONE_EVENT
+    return is_lasting or incident.kind in ("errors", "overload")
+
+
+def _in_words(incident: Incident) -> str:
+    since = "since " if _is_problem(incident) else ""
+    text = f"{incident.summary}, {since}{_ago(incident.start)}"
+    if since and time.time() - incident.latest > NOTABLE:
+        text += f" and until {_ago(incident.latest)}"
+    if cause := max(incident.causes, key=lambda cause: cause.count, default=None):
+        worker = f"{cause.worker}: " if incident.count == 1 and cause.worker else ""
+        text += f" ({'mostly ' if cause.count < incident.count else ''}{worker}{cause.text})"
+    return text
 
 
 def _age(moment: float) -> float:

@@ -15,7 +15,7 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from rollcluster.control.snapshot import Snapshot, State, Timings
+from rollcluster.control.snapshot import IncidentKind, Snapshot, State, Timings
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -69,6 +69,9 @@ def _health(snapshot: Snapshot) -> Iterator[Metric]:
     yield _gauge("at_strength", "1 while every pool is complete", _flag(snapshot.at_strength))
     failing = [pool for pool in snapshot.strength.values() if pool.is_failing]
     yield _gauge("crash_loops", "Pools with a worker in a crash loop", len(failing))
+    ongoing = {incident.kind for incident in snapshot.incidents if incident.end is None}
+    kinds = {(kind,): _flag(kind in ongoing) for kind in get_args(IncidentKind)}
+    yield _gauges("incident", "1 while an incident of that kind goes on", ["kind"], kinds)
 
 
 def _release(snapshot: Snapshot) -> Iterator[Metric]:
@@ -99,9 +102,9 @@ def _load(snapshot: Snapshot) -> Iterator[Metric]:
 
 
 def _workers(snapshot: Snapshot) -> Iterator[Metric]:
-    wanted = {(pool,): size for pool, size in snapshot.pools.items()}
+    wanted = {(name,): pool.wanted for name, pool in snapshot.strength.items()}
     yield _gauges("workers_wanted", "Workers that each pool should have", ["pool"], wanted)
-    counts = Counter({(pool, "serving"): 0 for pool in snapshot.pools})
+    counts = Counter({(pool, "serving"): 0 for pool in snapshot.strength})
     counts.update((worker.pool, str(worker.state)) for worker in snapshot.workers)
     yield _gauges("workers", "Workers", ["pool", "state"], counts)
     for field, (name, text) in _PER_SLOT.items():

@@ -22,6 +22,8 @@ State = Literal[
 ]
 RolloutKind = Literal["start", "reload", "rollback", "restart"]
 RolloutState = Literal["queued", "running", "complete", "failed"]
+IncidentKind = Literal["errors", "timeouts", "crashes", "overload"]
+DiskState = Literal["not deployed", "refused", "rolled back"]
 ServiceState = Literal["running", "degraded", "down", "stopped", "elsewhere"]
 
 
@@ -57,6 +59,7 @@ class RequestStatus(Struct, frozen=True, kw_only=True):
     method: str
     path: str  # without the query
     age: float
+    is_stream: bool = False  # its answer has begun, so its age is no sign of a hang
 
 
 class WorkerStatus(Struct, frozen=True, kw_only=True):
@@ -79,7 +82,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     busy_threads: int = 0
     queued: int = 0  # requests that it has read, and that wait for a thread
     in_flight: int = 0
-    running: tuple[RequestStatus, ...] = ()  # the oldest of those, oldest first
+    running: tuple[RequestStatus, ...] = ()  # the oldest of those; streams come last
 
 
 class TemplateStatus(Struct, frozen=True, kw_only=True):
@@ -126,11 +129,31 @@ class Timings(Struct, frozen=True, kw_only=True):
     p99: float | None = None
 
 
-class Failing(Struct, frozen=True, kw_only=True):
-    """A notable share of the latest requests got 5xx."""
+class Cause(Struct, frozen=True, kw_only=True):
+    """Faults that are alike: of one path, or with one reason."""
 
-    share: float  # from 0 to 1
-    since: float
+    text: str
+    release: Identity | None
+    count: int = 1
+    # Of the last of them:
+    latest: float
+    worker: str | None = None
+    traceback: str = ""
+
+
+class Incident(Struct, frozen=True, kw_only=True):
+    """A run of faults of one kind."""
+
+    kind: IncidentKind
+    summary: str = ""  # its size, in words
+    start: float
+    latest: float  # its last fault so far
+    end: float | None = None  # that same moment, once no further fault is expected
+    longest_gap: float = 0  # between two of its faults
+    count: int = 0  # of 5xx answers, timeouts, crashes, or seconds of overload
+    requests: int = 0  # for errors: all that were answered meanwhile
+    releases: tuple[Identity, ...] = ()  # that had the faults, the first first
+    causes: tuple[Cause, ...] = ()
 
 
 class Crash(Struct, frozen=True, kw_only=True):
@@ -142,6 +165,8 @@ class Crash(Struct, frozen=True, kw_only=True):
     generation: int
     reason: str
     traceback: str  # empty if it left none, as after SIGKILL
+    release: Identity | None = None
+    has_served: bool = False
 
 
 class RolloutStatus(Struct, frozen=True, kw_only=True):
@@ -155,8 +180,18 @@ class RolloutStatus(Struct, frozen=True, kw_only=True):
     done: int = 0
     total: int = 0
     hosts: dict[str, str] | None = None  # each one's outcome, in a rollout of all hosts
+    skipped: tuple[str, ...] = ()  # hosts that were lost, and may still serve what they did
     reason: str | None = None
     traceback: str | None = None
+
+
+class LastChange(Struct, frozen=True, kw_only=True):
+    """The last time that other code or settings took over on a host."""
+
+    time: float
+    was_rollback: bool
+    previous: Identity
+    previous_code: str
 
 
 class HostHealth(Struct, frozen=True, kw_only=True):
@@ -165,6 +200,10 @@ class HostHealth(Struct, frozen=True, kw_only=True):
     state: State
     problems: tuple[str, ...] = ()
     release: Identity | None = None
+    code: str | None = None  # a checksum, which is the same on hosts that run the same
+    last_change: LastChange | None = None
+    incidents: tuple[Incident, ...] = ()
+    leading: RolloutStatus | None = None  # the rollout of all hosts that it is carrying out
 
 
 class HostStatus(Struct, frozen=True, kw_only=True):
@@ -173,14 +212,24 @@ class HostStatus(Struct, frozen=True, kw_only=True):
     name: str
     app: str
     generation: int
+    state: State | Literal["lost", "unknown"]  # the last, while NATS is out of reach
     health: HostHealth  # as last heard
     lost_at: float | None = None
+
+
+class HostRollback(Struct, frozen=True, kw_only=True):
+    """What a rollback of all hosts would do to one."""
+
+    host: str
+    release: Identity | None
+    returns_to: Identity | None  # None if it stays as it is, or has no previous release
 
 
 class FleetStatus(Struct, frozen=True, kw_only=True):
     connected: bool
     problem: str | None  # why shared writes fail
     hosts: tuple[HostStatus, ...] = ()
+    rollback: tuple[HostRollback, ...] = ()
     rollouts: tuple[RolloutStatus, ...] = ()  # of all hosts; `generation` is only their number
 
 
@@ -188,6 +237,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     time: float
     name: str
     pid: int
+    started: float  # the cluster, which a restart does not change
     uptime: float
     directory: str  # as it was given, with its symlinks
     listening: tuple[str, ...]
@@ -201,21 +251,22 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     at_strength: bool  # every pool has all its workers serving; if not, `status` exits with 4
     problems: tuple[str, ...]  # sentences on what is wrong now, the worst first
     notices: tuple[str, ...] = ()  # sentences on what is not wrong, but should be known
-    failing: Failing | None = None
+    incidents: tuple[Incident, ...] = ()  # those of the last hour, oldest first
     crashes: tuple[Crash, ...] = ()  # the last few, oldest first
 
     # What it runs
     generation: int | None
     release: Identity | None = None
     on_disk: Identity | None = None  # set if a reload would bring other code than serves
+    on_disk_is: DiskState = "not deployed"
+    awaiting_restart: tuple[str, ...] = ()  # settings that have changed, but are fixed
     rollback: RollbackStatus = RollbackStatus()
     rollouts: tuple[RolloutStatus, ...]  # oldest first
     version: str = ""  # of the master's rollcluster
     installed_version: str | None = None  # set if a restart would bring another
 
     # Its processes
-    pools: dict[str, int]  # how many workers each should have
-    strength: dict[str, PoolStatus]
+    strength: dict[str, PoolStatus]  # by pool
     templates: tuple[TemplateStatus, ...]
     workers: tuple[WorkerStatus, ...]
     services: dict[str, ServiceStatus]

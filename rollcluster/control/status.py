@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+import re
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from rollcluster.cache.server.server import CacheServer
 from rollcluster.control.health import Health, running_requests
 from rollcluster.control.snapshot import (
+    DiskState,
     Identity,
     Snapshot,
     State,
@@ -36,10 +38,13 @@ from rollcluster.wire.template import Launch
 if TYPE_CHECKING:
     from rollcluster.fleet.member import FleetMember as Fleet
 
+_FIXED_SETTING = re.compile(r"(\w+) cannot change while the cluster runs; restart")
+
 
 class DiskReading(NamedTuple):
     release: Release | None  # that it was compared with
     ahead: Identity | None
+    is_previous: bool
     installed_version: str
 
 
@@ -79,9 +84,10 @@ class StatusReader:
         """What is slow to read comes first, so that all the rest is of one moment."""
         resources, launch = self._resources, self._resources.launch
         pids = [worker.pid for worker in self._workers] if with_memory else []
+        previous = self._releases.previous.release if self._releases.previous else None
         sizes, disk, rollback = await asyncio.gather(
             private_memory(pids),
-            asyncio.to_thread(_read_disk, launch, self._releases.current),
+            asyncio.to_thread(_read_disk, launch, self._releases.current, previous),
             self._releases.rollback_status(),
         )
         memory = dict(zip(pids, sizes, strict=True))
@@ -93,12 +99,14 @@ class StatusReader:
         # During a rollout the disk is meant to be ahead.
         is_settled = disk.release is self._releases.current and not self._machine.is_busy
         ahead = disk.ahead if is_settled else None
+        disk_state = self._disk_state(disk)
         installed = disk.installed_version if disk.installed_version != versions.RUNNING else None
         latency, queue_wait = self._statistics.timings(self._workers.histograms())
         return Snapshot(
             time=time.time(),
             name=resources.registration.name,
             pid=os.getpid(),
+            started=launch.started_ns / 1e9,
             uptime=round(time.time() - launch.started_ns / 1e9, 1),
             directory=launch.directory,
             listening=tuple(resources.urls),
@@ -109,17 +117,18 @@ class StatusReader:
             ready=self._health.is_ready,
             at_strength=plan is not None and all(p.serving >= p.wanted for p in strength.values()),
             problems=health.problems,
-            notices=self._notices(ahead, installed),
-            failing=self._statistics.failing,
+            notices=self._notices(ahead, disk_state, installed),
+            incidents=health.incidents,
             crashes=tuple(self._statistics.crashes),
             generation=plan.generation if plan else None,
             release=health.release,
             on_disk=ahead,
+            on_disk_is=disk_state,
+            awaiting_restart=self._awaiting_restart(),
             rollback=rollback,
             rollouts=self._history.describe(),
             version=versions.RUNNING,
             installed_version=installed,
-            pools={name: pool.wanted for name, pool in strength.items()},
             strength=strength,
             templates=tuple(
                 TemplateStatus(generation=release.generation, pid=release.template.pid)
@@ -143,12 +152,42 @@ class StatusReader:
         is_restart = rollout is not None and self._history[rollout.generation].kind == "restart"
         return "restarting" if is_restart and state in ("starting", "reloading") else state
 
-    def _notices(self, ahead: Identity | None, installed: str | None) -> tuple[str, ...]:
+    def _disk_state(self, disk: DiskReading) -> DiskState:
+        rollouts = self._history.describe()
+        if rollouts and rollouts[-1].state == "failed" and rollouts[-1].release == disk.ahead:
+            # Files that change in place may have been mended since, under the same name.
+            current = self._releases.current
+            if current and current.fingerprint.identity != disk.ahead:
+                return "refused"
+        completed = [rollout.kind for rollout in rollouts if rollout.state == "complete"]
+        is_rolled_back = disk.is_previous and completed[-1:] == ["rollback"]
+        return "rolled back" if is_rolled_back else "not deployed"
+
+    def _awaiting_restart(self) -> tuple[str, ...]:
+        current = self._releases.current
+        if not (current and current.imported):
+            return ()
+        if current.settings.fixed() != self._resources.settings.fixed():
+            return ()  # it was loaded before the last restart
+        found = map(_FIXED_SETTING.match, current.imported.warnings)
+        return tuple(match[1] for match in found if match)
+
+    def _notices(
+        self, ahead: Identity | None, disk_state: DiskState, installed: str | None
+    ) -> tuple[str, ...]:
         notices = list(self._health.notices())
         if ahead and (current := self._releases.current):
-            is_same = ahead == current.fingerprint.identity
-            what = f"files in {ahead.directory} have changed" if is_same else f"it has {ahead}"
-            notices.append(f"the disk is ahead of what serves: {what}; a reload takes that up")
+            if disk_state != "not deployed":
+                notices.append(
+                    f"the disk still has {ahead}, which was {disk_state}; "
+                    "replace it before the next reload or start"
+                )
+            else:
+                is_same = ahead == current.fingerprint.identity
+                what = f"files in {ahead.directory} have changed" if is_same else f"it has {ahead}"
+                notices.append(f"the disk is ahead of what serves: {what}; a reload takes that up")
+        if waiting := self._awaiting_restart():
+            notices.append(f"the change of {', '.join(waiting)} waits for `rollcluster restart`")
         if self._recycler.waiting:
             notices.append("recycling waits for a reload, so that old code meets no new files")
         if installed:
@@ -187,8 +226,11 @@ class StatusReader:
         )
 
 
-def _read_disk(launch: Launch, release: Release | None) -> DiskReading:
-    on_disk, ahead = identify(launch.directory), None
-    if release and (on_disk != release.fingerprint.identity or not release.fingerprint.is_intact()):
-        ahead = on_disk
-    return DiskReading(release, ahead, versions.installed(launch.python))
+def _read_disk(launch: Launch, current: Release | None, previous: Release | None) -> DiskReading:
+    def is_on_disk(release: Release) -> bool:
+        return on_disk == release.fingerprint.identity and release.fingerprint.is_intact()
+
+    on_disk = identify(launch.directory)
+    ahead = on_disk if current and not is_on_disk(current) else None
+    is_previous = bool(ahead and previous and is_on_disk(previous))
+    return DiskReading(current, ahead, is_previous, versions.installed(launch.python))

@@ -1,4 +1,4 @@
-"""Commands that act on every host: `reload`, `rollback` and `service start|stop`, with `--all`."""
+"""Commands that act on every host: those that are given `--all`."""
 
 import asyncio
 import itertools
@@ -7,8 +7,9 @@ import time
 from contextlib import suppress
 
 from rollcluster.common.background import spawn
+from rollcluster.control.rollback import staying
 from rollcluster.control.service import ControlService
-from rollcluster.control.snapshot import RolloutStatus
+from rollcluster.control.snapshot import HostRollback, RolloutStatus
 from rollcluster.errors import CacheError, ConfigError, NotRunning, RollclusterError
 from rollcluster.fleet.bus import Bus
 from rollcluster.fleet.leases import FleetLease
@@ -17,12 +18,13 @@ from rollcluster.fleet.shared_cache import SharedCache
 from rollcluster.master.history import History, RolloutRecord
 from rollcluster.master.rollout.events import Failure
 from rollcluster.wire import hosts as wire
-from rollcluster.wire.fleet import Node
 
 log = logging.getLogger("rollcluster")
 
 _PAST = {"reload": "reloaded", "rollback": "rolled back"}
+_PRESENT = {"reload": "reloading", "rollback": "rolling back"}
 _ANSWERS_KEPT = 100
+_RESET_WAIT = 5
 
 
 class FleetCommands:
@@ -38,15 +40,34 @@ class FleetCommands:
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Queue[wire.Done]] = {}
         self._answers: dict[tuple[str, int], wire.Done | None] = {}  # None until it is done
-        bus.handle(self._obey, wire.Roll, wire.SwitchService)
+        self._abandoned: RolloutStatus | None = None  # by a reset, while this host led it
+        bus.handle(self._obey, wire.Roll, wire.Reset, wire.SwitchService)
         bus.handle(self._hear, wire.Done)
 
+    def leading(self) -> RolloutStatus | None:
+        return next((each for each in self.history.describe() if each.state == "running"), None)
+
     def rollouts(self) -> tuple[RolloutStatus, ...]:
-        """Those that this host has led, and the fleet's last."""
-        own, last = self.history.describe(), self._last().status
-        if last is None or any(last.requested == each.requested for each in own):
-            return own
-        return *own, last
+        """Those that this host has led, the fleet's last, and the one that is running."""
+        running = [beat.health.leading for beat in self._hosts().values()]
+        last = self._cache.get_own("rollout", wire.LastRollout)[0]
+        known = [*running, last.status if last else None, *self.history.describe()]
+        latest = {rollout.requested: rollout for rollout in known if rollout}
+        return tuple(latest[requested] for requested in sorted(latest))
+
+    def rollback_plan(self) -> tuple[HostRollback, ...]:
+        hosts = {beat.node.name: beat.health for beat in self._hosts().values()}
+        stay = staying(hosts)
+        return tuple(
+            HostRollback(
+                host=name,
+                release=host.release,
+                returns_to=host.last_change.previous
+                if host.last_change and name not in stay
+                else None,
+            )
+            for name, host in hosts.items()
+        )
 
     async def roll_all(self, kind: wire.RollKind) -> RolloutRecord:
         lease = FleetLease(
@@ -58,14 +79,28 @@ class FleetCommands:
             if lease.rival.host in self._membership.everyone():
                 raise ConfigError("a rollout of all hosts is already running; wait for it")
             await asyncio.sleep(lease.rest)  # its holder has died, so it will run out
-        everyone = self._membership.everyone()
-        app, record = everyone[self._bus.id].node.app, self.history.add(next(self._numbers), kind)
-        hosts = {id: beat.node for id, beat in everyone.items() if beat.node.app == app}
-        hosts = dict(sorted(hosts.items(), key=lambda host: host[1].name))
-        for node in hosts.values():
-            record.set_host(node.name, f"not {_PAST[kind]}")
+        hosts, record = self._hosts(), self.history.add(next(self._numbers), kind)
+        for beat in hosts.values():
+            record.set_host(beat.node.name, "waiting")
+        for name in self._lost_hosts():
+            record.skip_host(name)
         spawn(self._roll(kind, hosts, record, lease))
         return record
+
+    async def reset_all(self) -> dict[str, str]:
+        async def reset(id: str) -> str:
+            with suppress(TimeoutError):
+                done = await asyncio.wait_for(
+                    self._ask(id, wire.Reset(next(self._ids))), _RESET_WAIT
+                )
+                return done.error or "reset"
+            return "did not answer"
+
+        hosts = self._hosts()
+        outcomes = await asyncio.gather(*map(reset, hosts))
+        names = [beat.node.name for beat in hosts.values()]
+        lost = dict.fromkeys(self._lost_hosts(), "is out of reach")
+        return dict(zip(names, outcomes, strict=True)) | lost
 
     async def switch_service(self, name: str, on: bool) -> dict[str, str]:
         outcomes = {}
@@ -79,47 +114,65 @@ class FleetCommands:
             )
         return outcomes
 
+    def _hosts(self) -> dict[str, wire.Heartbeat]:
+        """Those of this app by their ids, in the order of their names."""
+        everyone = self._membership.everyone()
+        app = everyone[self._bus.id].node.app
+        in_order = sorted(everyone.items(), key=lambda host: host[1].node.name)
+        return {id: beat for id, beat in in_order if beat.node.app == app}
+
+    def _lost_hosts(self) -> list[str]:
+        app = self._membership.everyone()[self._bus.id].node.app
+        return sorted(
+            {beat.node.name for beat, _ in self._membership.lost() if beat.node.app == app}
+        )
+
     async def _roll(
         self,
         kind: wire.RollKind,
-        hosts: dict[str, Node],
+        hosts: dict[str, wire.Heartbeat],
         record: RolloutRecord,
         lease: FleetLease,
     ) -> None:
-        failure, spared, moved = None, self._last().spared, dict[str, int]()
+        """A reload stops at the first failure. A rollback saves as many hosts as it can."""
+        failure, has_stopped = None, False
+        healths = {id: beat.health for id, beat in hosts.items()}
+        stay = staying(healths) if kind == "rollback" else set()
         async with lease.kept():
-            for id, node in hosts.items():
-                if time.monotonic() > lease.until and not failure:
-                    failure = Failure("the fleet's lease was lost; check NATS, and try again")
-                if failure:
+            for number, (id, beat) in enumerate(hosts.items()):
+                name = beat.node.name
+                if not has_stopped and (reason := self._reason_to_stop(record, lease)):
+                    failure, has_stopped = Failure(reason), True
+                if has_stopped:
                     outcome = f"not {_PAST[kind]}"
-                elif kind == "rollback" and spared.get(node.name) == node.generation:
+                elif id in stay:
                     outcome = "serves the earlier release already"
-                elif (done := await self._ask(id, wire.Roll(next(self._ids), kind))).error:
-                    outcome = f"failed: {done.error}"
-                    failure = Failure(f"{node.name}: {done.error}", done.traceback)
                 else:
-                    moved[node.name] = done.generation
+                    record.set_progress(number, len(hosts))
+                    record.set_host(name, _PRESENT[kind])
+                    record.note(f"waiting for {name}")
+                    self._membership.beat_soon()
+                    done = await self._ask(id, wire.Roll(next(self._ids), kind))
                     outcome = "reloaded" if kind == "reload" else f"rolled back to {done.release}"
-                record.set_host(node.name, outcome)
-                record.note(f"{node.name}: {outcome}")
-            # After a failure halfway, the next rollback must spare the hosts that are behind.
-            if not failure:
-                spared = {}
-            elif kind == "rollback":
-                spared |= moved
-            elif moved:
-                spared = {n.name: n.generation for n in hosts.values() if n.name not in moved}
+                    if done.error:
+                        outcome, has_stopped = f"failed: {done.error}", kind == "reload"
+                        failure = failure or Failure(f"{name}: {done.error}", done.traceback)
+                record.set_host(name, outcome)
+                record.note(f"{name}: {outcome}")
             finished = RolloutRecord(record.describe())
             finished.finish(failure)
             with suppress(CacheError):
-                await self._cache.put_own("rollout", wire.LastRollout(finished.describe(), spared))
+                await self._cache.put_own("rollout", wire.LastRollout(finished.describe(), {}))
         record.finish(failure)
 
-    def _last(self) -> wire.LastRollout:
-        return self._cache.get_own("rollout", wire.LastRollout)[0] or wire.LastRollout(None, {})
+    def _reason_to_stop(self, record: RolloutRecord, lease: FleetLease) -> str | None:
+        if self._abandoned and self._abandoned.generation == record.generation:
+            return "it was abandoned by a reset"
+        if time.monotonic() > lease.until:
+            return "the fleet's lease was lost; check NATS, and try again"
+        return None
 
-    async def _ask(self, host: str, order: wire.Roll | wire.SwitchService) -> wire.Done:
+    async def _ask(self, host: str, order: wire.Command) -> wire.Done:
         """Wait for as long as the host is there, since each stage of its work has a deadline."""
         if host == self._bus.id:
             return await self._carry_out(order)
@@ -137,7 +190,7 @@ class FleetCommands:
         if answers := self._waiting.get(done.id):
             answers.put_nowait(done)
 
-    def _obey(self, host: str, order: wire.Roll | wire.SwitchService) -> None:
+    def _obey(self, host: str, order: wire.Command) -> None:
         async def obey() -> None:
             done = self._answers[host, order.id] = await self._carry_out(order)
             self._bus.send(host, done)
@@ -150,11 +203,15 @@ class FleetCommands:
         elif done := self._answers[host, order.id]:
             self._bus.send(host, done)
 
-    async def _carry_out(self, order: wire.Roll | wire.SwitchService) -> wire.Done:
+    async def _carry_out(self, order: wire.Command) -> wire.Done:
         service = self._service
         try:
             if isinstance(order, wire.SwitchService):
                 service.switch_service(order.name, order.on)
+                return wire.Done(order.id)
+            if isinstance(order, wire.Reset):
+                self._abandoned = self.leading()
+                service.reset()
                 return wire.Done(order.id)
             record = service.reload() if order.kind == "reload" else await service.rollback()
         except RollclusterError as error:
@@ -163,6 +220,8 @@ class FleetCommands:
             log.exception("a command for all hosts failed")
             return wire.Done(order.id, "its master failed; see its log")
         await record.wait()
+        self._membership.beat_soon()  # a rollback that follows at once goes by the heartbeats
+        await asyncio.sleep(0)
         if failure := record.failure:
             return wire.Done(order.id, failure.reason, failure.traceback)
         return wire.Done(order.id, generation=record.generation, release=record.describe().release)

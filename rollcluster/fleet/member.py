@@ -9,7 +9,7 @@ from nats.aio.client import Client
 from rollcluster.cache.server.server import CacheServer
 from rollcluster.common.background import keep_running, spawn, wait_until
 from rollcluster.control.service import ControlService
-from rollcluster.control.snapshot import FleetStatus
+from rollcluster.control.snapshot import FleetStatus, Incident
 from rollcluster.fleet.bus import Bus
 from rollcluster.fleet.commands import FleetCommands
 from rollcluster.fleet.compaction import keep_log_short
@@ -29,6 +29,7 @@ from rollcluster.wire.fleet import Lease
 from rollcluster.wire.peer import Peer
 
 LOAD_PATIENCE = 10  # seconds with no progress, after which a host starts without the shared stores
+_INCIDENTS_TOLD = _CAUSES_TOLD = 3
 
 
 class FleetMember:
@@ -55,6 +56,7 @@ class FleetMember:
         self._running: list[asyncio.Task[None]] = []
         self.history = self._commands.history
         self.roll_all = self._commands.roll_all
+        self.reset_all = self._commands.reset_all
         self.switch_service = self._commands.switch_service
         self.ipc_handlers: Handlers = {Lease: self._lend}
         directory.watch(self._membership.beat_soon)
@@ -92,7 +94,7 @@ class FleetMember:
         await asyncio.wait(self._running, timeout=2)
 
     def tick(self) -> None:
-        self._membership.tick()
+        self._membership.tick(self._connection.is_up)
         self._tasks.tick()
         self._cache.tick()
         if not self._connection.is_up:
@@ -109,6 +111,7 @@ class FleetMember:
             connected=self._connection.is_up,
             problem=self._cache.problem,
             hosts=self._membership.hosts(),
+            rollback=self._commands.rollback_plan(),
             rollouts=self._commands.rollouts(),
         )
 
@@ -139,9 +142,20 @@ class FleetMember:
         health = self._service.health()
         if (problem := self._cache.problem) and health.state == "serving":
             health = replace(health, state="degraded", problems=(f"shared writes fail: {problem}",))
+        health = replace(
+            health,
+            incidents=tuple(map(_abridged, health.incidents[-_INCIDENTS_TOLD:])),
+            leading=self._commands.leading(),
+        )
         return wire.Heartbeat(self._directory.own, self._tasks.offers(), self._bus.epoch, health)
 
     def _follow_membership(self) -> None:
         others = self._membership.others
         self._directory.set_others(heartbeat.node for heartbeat in others.values())
         self._tasks.follow(others)
+
+
+def _abridged(incident: Incident) -> Incident:
+    """For a heartbeat, which goes to every host each second."""
+    causes = sorted(incident.causes, key=lambda cause: -cause.count)[:_CAUSES_TOLD]
+    return replace(incident, causes=tuple(replace(cause, traceback="") for cause in causes))

@@ -29,24 +29,31 @@ class Membership:
         self._lost: list[tuple[wire.Heartbeat, float]] = []  # with no goodbye, and when
         self._beaten = time.monotonic()  # 0 while a beat is due
         self._has_left = False
+        self._is_connected = False
+        self._last_deaf = time.monotonic()
         bus.handle(self._hear, wire.Heartbeat)
         bus.handle(self._hear_goodbye, wire.Goodbye)
 
     def everyone(self) -> dict[str, wire.Heartbeat]:
         return {self._bus.id: self._describe()} | self.others
 
+    def lost(self) -> list[tuple[wire.Heartbeat, float]]:
+        return [(beat, at) for beat, at in self._lost if time.time() < at + _SHOW_LOST_FOR]
+
     def hosts(self) -> tuple[HostStatus, ...]:
-        lost = [(beat, at) for beat, at in self._lost if time.time() < at + _SHOW_LOST_FOR]
-        hosts = {
-            beat.node.label: HostStatus(
+        """A silence says nothing of a host unless we could have heard it."""
+        could_hear = time.monotonic() - self._last_deaf > DROP_AFTER
+        hosts = {}
+        for beat, at in [*self.lost(), *((beat, None) for beat in self.others.values())]:
+            is_known = could_hear or (self._is_connected and at is None)
+            hosts[beat.node.label] = HostStatus(
                 name=beat.node.name,
                 app=beat.node.app,
                 generation=beat.node.generation,
+                state="unknown" if not is_known else "lost" if at else beat.health.state,
                 health=beat.health,
-                lost_at=at,
+                lost_at=at if is_known else None,
             )
-            for beat, at in [*lost, *((beat, None) for beat in self.others.values())]
-        }
         return tuple(hosts[label] for label in sorted(hosts))
 
     def beat_soon(self) -> None:
@@ -54,8 +61,10 @@ class Membership:
             self._beaten = 0
             asyncio.get_running_loop().call_soon(self._beat)
 
-    def tick(self) -> None:
-        now = time.monotonic()
+    def tick(self, is_connected: bool) -> None:
+        now, self._is_connected = time.monotonic(), is_connected
+        if not is_connected:
+            self._last_deaf = now
         if now - self._beaten > BEAT_EVERY - 0.1:
             self._beat()
         for id in [id for id, heard in self._heard.items() if now - heard > DROP_AFTER]:
@@ -80,6 +89,7 @@ class Membership:
             log.info("node joined: %s of %s", node.name, node.app)
             if node.label == self._describe().node.label:
                 log.error("another host of this app is named %s too; give each a --node", node.name)
+            self._is_connected = True
             self._lost = [(beat, at) for beat, at in self._lost if beat.node.label != node.label]
             self.beat_soon()  # so that a newcomer need not wait to learn of us
         if heartbeat != before:

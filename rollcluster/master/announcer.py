@@ -10,6 +10,7 @@ from rollcluster.master.processes.releases import Releases
 from rollcluster.master.processes.workers import Workers
 from rollcluster.master.resources import Resources
 from rollcluster.master.shutdown import Shutdown
+from rollcluster.master.statistics import Statistics
 from rollcluster.master.systemd import Notifier
 
 log = logging.getLogger("rollcluster")
@@ -23,6 +24,7 @@ class Announcer:
         workers: Workers,
         cache: CacheServer,
         directory: Directory,
+        statistics: Statistics,
         notifier: Notifier,
         shutdown: Shutdown,
     ) -> None:
@@ -31,6 +33,7 @@ class Announcer:
         self._workers = workers
         self._cache = cache
         self._directory = directory
+        self._statistics = statistics
         self._notifier = notifier
         self._shutdown = shutdown
         self._living: set[int] = set()  # generations
@@ -55,6 +58,7 @@ class Announcer:
         self._living.add(release.generation)
         self._cache.release_took_over(release.generation, release.settings)
         self._directory.refresh()
+        self._statistics.note_serving(release.generation, release.identity)
         self._resources.log_writer.release_took_over(release.generation, release.settings)
         self._resources.registration.add_directory(release.identity.directory)
 

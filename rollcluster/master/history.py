@@ -48,6 +48,10 @@ class RolloutRecord:
         hosts = (self._status.hosts or {}) | {name: outcome}
         self._become(replace(self._status, state="running", hosts=hosts))
 
+    def skip_host(self, name: str) -> None:
+        self.set_host(name, "skipped, as it is lost")
+        self._become(replace(self._status, skipped=(*self._status.skipped, name)))
+
     def turn_into_reload(self) -> None:
         """While it is queued."""
         self._become(replace(self._status, kind="reload"))

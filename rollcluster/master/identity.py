@@ -5,6 +5,7 @@ All of this reads the disk, so the master calls it in a thread.
 
 import os
 import re
+import subprocess
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,6 +16,7 @@ from msgspec import Struct
 from rollcluster.control.snapshot import Identity
 
 _MAX_REVISION = 100
+_GIT_TIMEOUT = 5
 _COMMIT = re.compile(r"[0-9a-f]{40,64}")
 
 
@@ -41,6 +43,16 @@ class Fingerprint(Struct, frozen=True):
             },
         )
 
+    @property
+    def code(self) -> str:
+        """A checksum of its revision and modules, which does not depend on where they are."""
+        directory = self.identity.directory + os.sep
+        files = sorted(
+            (path.removeprefix(directory), file.checksum if file else 0)
+            for path, file in self.sources.items()
+        )
+        return f"{zlib.crc32(repr([self.identity.revision, files]).encode()):08x}"
+
     def is_intact(self) -> bool:
         """Whether that directory is still there, at that revision and with those modules."""
         directory = self.identity.directory
@@ -55,6 +67,20 @@ def identify(directory: str) -> Identity:
     resolved = Path(os.path.realpath(directory))
     revision = _first_line(resolved / "REVISION") or _git_commit(resolved)
     return Identity(str(resolved), as_revision(revision))
+
+
+def with_edits(identity: Identity, sources: Iterable[str]) -> str | None:
+    """Its revision. If that is a commit from which these files differ, with a mark of the edits."""
+    directory, revision = identity.directory, identity.revision
+    own = [path for path in sources if path.startswith(directory + os.sep)]
+    if not (own and revision and revision == _git_commit(Path(directory))):
+        return revision
+    command = ["git", "--literal-pathspecs", "diff-index", "--patch", "HEAD", "--", *own]
+    with suppress(OSError, subprocess.TimeoutExpired):  # a server may have no git command
+        done = subprocess.run(command, cwd=directory, capture_output=True, timeout=_GIT_TIMEOUT)
+        if done.stdout:
+            return f"{revision}+edited.{zlib.crc32(done.stdout):08x}"
+    return revision
 
 
 def as_revision(text: str | None) -> str | None:

@@ -97,7 +97,7 @@ class Master:
         self.notifier = Notifier()
         self.access = Access(state.token)
         self.history = History(state.rollouts, state.rollout_keys)
-        self.statistics = Statistics(state.totals, state.traffic, state.crashes)
+        self.statistics = Statistics(state.totals, state.traffic, state.crashes, state.incidents)
         self.cache = CacheServer(settings, state.cache)
         self._hooks_have_run_for = state.generation if state.hooks_have_run else None
 
@@ -133,7 +133,14 @@ class Master:
         )
         self.broker = Broker(supervisor.services, self.directory.own_first)
         self.announcer = Announcer(
-            resources, releases, workers, self.cache, self.directory, self.notifier, self.shutdown
+            resources,
+            releases,
+            workers,
+            self.cache,
+            self.directory,
+            self.statistics,
+            self.notifier,
+            self.shutdown,
         )
 
         # What operators use
@@ -160,6 +167,7 @@ class Master:
             self.children.tick,
             self.monitor.tick,
             self.recycler.tick,
+            self.health.tick,
             workers.tick,
             releases.tick,
             supervisor.tick,

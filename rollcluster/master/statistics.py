@@ -1,6 +1,7 @@
-"""What the master counts: totals, the last minutes of traffic, timings and crashes."""
+"""What the master counts: totals, the last minutes of traffic, timings, crashes and incidents."""
 
 import itertools
+import re
 import time
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -8,19 +9,16 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from rollcluster.common.activity import BOUNDS, Histogram
-from rollcluster.control.snapshot import Crash, Failing, Timings, Totals
+from rollcluster.common.activity import BOUNDS, FailedRequest, Histogram
+from rollcluster.control.snapshot import Cause, Crash, Identity, Incident, Timings, Totals
+from rollcluster.master.incidents import OTHER_CAUSES, Incidents
 
 TRAFFIC_SECONDS = 300
 PERCENTILE_SECONDS = 10
 CRASHES_KEPT = 20
 
-# The share that fails "now" is that of the last few seconds. A quiet site needs a longer look.
-FAILING_SHARE = 0.05
-_LEAST_ERRORS = 3
-_LEAST_REQUESTS = 20
-_LEAST_SECONDS = 5
-_MOST_SECONDS = 60
+# What differs between two crashes of one cause: the worker's name, and its requests' ages.
+_PARTICULARS = re.compile(r"^worker \S+ \(.*?generation \d+\) | \(\d+s\)")
 
 Total = Literal[
     "requests",
@@ -54,15 +52,21 @@ class Histograms(NamedTuple):
 
 class Statistics:
     def __init__(
-        self, totals: Totals, traffic: Iterable[TrafficSample] = (), crashes: Iterable[Crash] = ()
+        self,
+        totals: Totals,
+        traffic: Iterable[TrafficSample] = (),
+        crashes: Iterable[Crash] = (),
+        incidents: Iterable[Incident] = (),
     ) -> None:
         self.traffic = deque(traffic, maxlen=TRAFFIC_SECONDS)
         self.crashes = deque(crashes, maxlen=CRASHES_KEPT)
-        self.failing: Failing | None = None
+        self.incidents = Incidents(time.time(), incidents)
         self._totals = Counter(msgspec.structs.asdict(totals))
         self._of_departed = Histograms()
         self._recent = deque([Histograms()], maxlen=PERCENTILE_SECONDS)
-        self._baseline = self._now()  # what came before it is another release's doing
+        self._sampled = self._now()
+        self._failed: list[Cause] = []  # since then
+        self._generation = 0  # that serves
 
     @property
     def totals(self) -> Totals:
@@ -74,19 +78,49 @@ class Statistics:
     def count_crash(self, crash: Crash) -> None:
         self.count("crashes")
         self.crashes.append(crash)
+        # A fork that failed cost no request, nor did a release that was refused.
+        if crash.pid and (crash.has_served or crash.generation == self._generation):
+            cause = Cause(
+                text=_PARTICULARS.sub("", crash.reason),
+                release=crash.release,
+                latest=crash.time,
+                worker=crash.worker,
+                traceback=crash.traceback,
+            )
+            self.incidents.add("crashes", cause)
+
+    def count_failures(
+        self, worker: str, release: Identity, failures: Iterable[FailedRequest]
+    ) -> None:
+        for method, path, timed_out, times in failures:
+            text = f"{method} {path}" if path else OTHER_CAUSES
+            cause = Cause(
+                text=text, release=release, count=times, latest=time.time(), worker=worker
+            )
+            if timed_out:
+                self.incidents.add("timeouts", cause)
+            else:
+                self._failed.append(cause)
 
     def count_departed(self, histograms: Histograms) -> None:
         self._of_departed = self._of_departed.plus(histograms)
 
     def release_took_over(self) -> None:
-        self._baseline, self.failing = self._now(), None
+        """The supervisor still calls this."""
+
+    def note_serving(self, generation: int, release: Identity) -> None:
+        self._generation = generation
+        self.incidents.release_took_over(release, time.time())
 
     def sample(self, of_living: Iterable[Histograms]) -> None:
         """Call once a second."""
         self._recent.append(self._overall(of_living))
         latency = _timings(self._recent[-1].latency, self._recent[0].latency)
-        self.traffic.append(self._now()._replace(p50=latency.p50, p99=latency.p99))
-        self.failing = self._judge_errors()
+        before, now = self._sampled, self._now()._replace(p50=latency.p50, p99=latency.p99)
+        self.traffic.append(now)
+        requests, errors = now.requests - before.requests, now.errors - before.errors
+        self.incidents.add_traffic(now.time, requests, errors, self._failed)
+        self._sampled, self._failed = now, []
 
     def timings(self, of_living: Iterable[Histograms]) -> tuple[Timings, Timings]:
         """Of latency, and of the wait in a queue."""
@@ -101,23 +135,6 @@ class Statistics:
         for histograms in of_living:
             overall = overall.plus(histograms)
         return overall
-
-    def _judge_errors(self) -> Failing | None:
-        samples = [self._baseline, *(s for s in self.traffic if s.time > self._baseline.time)]
-        last = first = samples[-1]
-        began = last.time
-        for earlier in reversed(samples[-1 - _MOST_SECONDS : -1]):
-            if earlier.errors < first.errors:
-                began = earlier.time
-            first = earlier
-            is_long_enough = last.time - first.time >= _LEAST_SECONDS
-            if is_long_enough and last.requests - first.requests >= _LEAST_REQUESTS:
-                break
-        errors = last.errors - first.errors
-        share = errors / max(last.requests - first.requests, errors, 1)
-        if errors < _LEAST_ERRORS or share < FAILING_SHARE:
-            return None
-        return Failing(share=round(share, 3), since=self.failing.since if self.failing else began)
 
 
 def _timings(now: Histogram, earlier: Histogram) -> Timings:

@@ -48,10 +48,17 @@ class Roll(Message):
     kind: RollKind
 
 
+class Reset(Message):
+    id: int
+
+
 class SwitchService(Message):
     id: int
     name: str
     on: bool
+
+
+Command = Roll | Reset | SwitchService
 
 
 class Done(Message):
@@ -66,9 +73,9 @@ class LastRollout(msgspec.Struct):
     """The outcome of the last rollout of all hosts, as the log keeps it."""
 
     status: RolloutStatus | None
-    spared: dict[str, int]  # hosts that a rollback leaves alone, while they serve that generation
+    spared: dict[str, int]  # always empty, but part of the stored format
 
 
 between_hosts = msgspec.msgpack.Decoder(
-    Heartbeat | Goodbye | Roll | SwitchService | Done | Submit | Cancel | Part | Fault
+    Heartbeat | Goodbye | Roll | Reset | SwitchService | Done | Submit | Cancel | Part | Fault
 )

@@ -66,7 +66,7 @@ def test_a_sound_site_then_one_whose_requests_all_fail(site, browser):
 
             site.note("fail")
             expect_verdict(page, "bad", "5xx")
-            expect(page.locator("#failures")).to_contain_text(re.compile(rf"\d\d%since {CLOCK}"))
+            expect(page.locator("#failures")).to_contain_text(re.compile(rf"\d%since {CLOCK}"))
             expect(page.locator("#rate-chart .bad .area")).to_be_visible()
         assert page.evaluate("getSelection().toString().trim()") == pid
         assert page.locator("img").count() == 0
@@ -92,13 +92,13 @@ def test_crashes_then_workers_that_cannot_come_back(site, browser):
         with suppress(ConnectionError):
             cluster.eval("__import__('ctypes').string_at(0)")
         until(lambda: cluster.pids() not in ([], [old]))
-        expect(page.locator("#crashes")).to_contain_text(re.compile(f"pid {old}.*SIGSEGV"))
-        page.locator("#crashes summary").click()
-        expect(page.locator("#crashes pre")).to_contain_text("string_at")
-        expect(page.locator("#verdict")).to_contain_text(re.compile("crashed .*SIGSEGV"))
+        expect(page.locator("#incidents")).to_contain_text(re.compile("SIGSEGV.*in web 0"))
+        page.locator("#incidents summary").click()
+        expect(page.locator("#incidents pre")).to_contain_text("string_at")
+        expect(page.locator("#verdict")).to_contain_text(re.compile("crashed, .*SIGSEGV"))
         until(lambda: cluster.workers()[0]["uptime"] > 2)  # or the two would be one event
         os.kill(cluster.pids()[0], signal.SIGKILL)
-        expect_verdict(page, "warn", "crashed 2 times in the last minute")
+        expect_verdict(page, "warn", "2 workers crashed, since")
 
         site.note("no jobs")
         os.kill(cluster.pids("service:jobs")[0], signal.SIGKILL)
@@ -197,7 +197,7 @@ def test_the_buttons_say_what_came_of_them(site, browser):
         button(page, "Reload").dblclick()
         expect(outcome).to_contain_text(re.compile(f"failed.*{re.escape(MARKUP)}"))
         expect(outcome).to_be_in_viewport()
-        expect(page.locator("#release")).to_contain_text(re.compile("On diskbroken.*not deployed"))
+        expect(page.locator("#release")).to_contain_text(re.compile("On diskbroken.*refused"))
         assert kinds() == ["reload"] * 2
         assert page.locator("img").count() == 0
 
@@ -245,14 +245,23 @@ def test_trouble_on_another_host(site, browser):
         expect(page.locator("#outcome")).to_contain_text("Reload of all hostsfailed")
         expect(page.locator("#outcome")).to_contain_text(re.compile("b: failed: .*AssertionError"))
 
+        button(page, "Reset").click()
+        expect(page.locator("#outcome")).to_contain_text("All hosts were reset")
+        there.wait_for_log("reset requested")
+
         os.kill(there.pids()[0], signal.SIGKILL)
         expect_verdict(page, "warn", r"b \(shop\) is down: .*AssertionError")
         assert re.search(r"b +shop +down", site.cli("status", cwd="a").stdout)
+        expect(page.locator("#incidents")).to_contain_text("Crashes on b")
 
         there.signal(signal.SIGKILL)
         expect_verdict(page, "warn", rf"b \(shop\) has been silent since {CLOCK}")
         expect(page.locator("#hosts")).to_contain_text("lost at")
+        button(page, "Reload").click()
+        expect(page.locator("#outcome")).to_contain_text(re.compile("partial.*b: skipped"))
+        assert "was not reset" in site.cli("reset", "--all", cwd="a").stderr
 
         fleet.kill_hub(0)
         expect_verdict(page, "warn", "shared writes fail")
         expect(page.locator("#hosts")).to_contain_text("NATS is out of reach")
+        expect(page.locator("#hosts .state")).to_have_text(["degraded", "unknown"])

@@ -13,7 +13,6 @@ from contextlib import suppress
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from rollcluster.cli import status
 from tests.support.site import COMMAND, ROOT, Connection, until
 from tests.support.traffic import Traffic
 
@@ -61,7 +60,7 @@ def test_status_from_a_sound_cluster_to_one_that_is_down(site):
     assert result.returncode == 0
     assert report.startswith(f"shop: serving, generation 1, master {cluster.pid}")
     assert f"release:   0123456789ab in {site.path}\n" in report
-    assert f"on disk:   v2 in {site.path}\n" in report
+    assert f"on disk:   v2 in {site.path} (refused)\n" in report
     (row,) = [line.split() for line in report.splitlines() if line.startswith("web ")]
     assert row[2:5] == [str(cluster.pids()[0]), "serving", "1"]
     assert row[-3:] == ["1", "1", "0"]
@@ -78,13 +77,6 @@ def test_status_from_a_sound_cluster_to_one_that_is_down(site):
     assert re.search(r"^problem: .*AssertionError: no \\x1b\[2Jdatabase", result.stdout, re.M)
     assert re.search(r"^ +File .*release.py.*in in_factory", result.stdout, re.M)
     assert "\x1b" not in result.stdout
-
-
-def test_status_says_that_a_master_of_the_first_version_is_old():
-    first = {"name": "shop", "state": "serving", "generation": 3, "pid": 7, "uptime": 5}
-    report = status.as_text(first | {"listening": [], "problems": []})
-    assert report.startswith("shop: serving, generation 3, master 7, up 5s\n")
-    assert "rollcluster 0.1.0, which is older than this command" in report
 
 
 def test_a_held_request_shows_in_top_stack_and_the_metrics(site, interface, background):
@@ -108,7 +100,11 @@ def test_a_held_request_shows_in_top_stack_and_the_metrics(site, interface, back
     assert "/runner/" not in stack
     assert "/runner/" in site.cli("stack", "--full").stdout
     shown = "".join(re.findall("```console(.*?)```", PAGE, re.S))
-    assert labels(shown) - labels(top + site.cli("status").stdout) == {"shop:", "previous:"}
+    assert labels(shown) - labels(top + site.cli("status").stdout) == {
+        "shop:",
+        "previous:",
+        "incident:",
+    }
     load = json.loads(site.cli("top", "--json").stdout)
     assert load["in_flight"] == load["queued"] + load["backlog"] == 1
     assert "hunter2" not in top + stack + str(load)

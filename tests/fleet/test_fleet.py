@@ -265,14 +265,16 @@ def test_reload_and_rollback_go_host_by_host_and_stop_at_the_first_failure(site,
         failed = failing.result()
         assert failed.returncode != 0
         assert failed.stdout.splitlines() == [
+            "waiting for a",
             "a: reloaded",
+            "waiting for b",
             "b: failed: ValueError: not on b",
             "c: not reloaded",
         ]
         assert [host.get()["version"] for host in hosts] == [2, 1, 1]
         assert hosts[0].status()["fleet"]["rollouts"][-1]["reason"] == "b: ValueError: not on b"
 
-        undone = site.cli("rollback", "--all", cwd="b").stdout.splitlines()
+        undone = site.cli("rollback", "--all", cwd="b").stdout.splitlines()[1:]
         assert undone[0].startswith("a: rolled back to ")
         assert undone[1:3] == [f"{name}: serves the earlier release already" for name in "bc"]
         assert [host.get()["version"] for host in hosts] == [1, 1, 1]

@@ -51,7 +51,7 @@ def test_a_restart_loses_no_request_connection_or_entry(site, interface, upgrade
     assert cluster.eval("rollcluster.locate('db')") == ["there"]
     until(lambda: cluster.status()["state"] == "serving")  # requests that waited count as overload
     status = cluster.status()
-    assert (status["pid"], status["pools"]) == (cluster.pid, {"web": 3})
+    assert (status["pid"], status["strength"]["web"]["wanted"]) == (cluster.pid, 3)
     assert [rollout["kind"] for rollout in status["rollouts"]] == ["start", "restart"]
     assert site.cli("token").stdout == token
     assert (site.path / "app.pid").read_text() == f"{cluster.pid}\n"

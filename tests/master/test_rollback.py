@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from rollcluster.master.identity import Fingerprint, identify
+from rollcluster.master.identity import Fingerprint, identify, with_edits
 from tests.support.site import until
 from tests.support.traffic import Traffic
 
@@ -47,7 +47,7 @@ def test_a_rollback_returns_to_the_previous_directory_and_runs_no_hook(site, pre
     status = cluster.status()
     history = [(rollout["kind"], rollout["release"]["revision"]) for rollout in status["rollouts"]]
     assert history == [("start", "commit-1"), ("reload", "commit-2"), ("rollback", "commit-1")]
-    assert "the disk is ahead" in status["notices"][0]
+    assert "which was rolled back" in status["notices"][0]
     assert status["rollback"]["release"]["revision"] == "commit-2"
 
     shutil.rmtree(site.path / "releases/2")
@@ -145,3 +145,15 @@ def test_the_commit_is_what_git_says_it_is(tmp_path):
     assert fingerprint.is_intact()
     git("commit", "--allow-empty", "-m", "only a page template changes")
     assert not fingerprint.is_intact()
+
+    module, names = tmp_path / "main/app/shop.py", []
+    module.write_text("committed")
+    git("add", ".")
+    git("commit", "-m", "four")
+    for text in "edited", "edited again", "committed":
+        module.write_text(text)
+        names.append(with_edits(identify(module.parent), [str(module)]))
+    assert [name.partition(".")[0].removeprefix(names[2]) for name in names] == ["+edited"] * 2 + [
+        ""
+    ]
+    assert (len(set(names)), names[2]) == (3, git("rev-parse", "HEAD"))

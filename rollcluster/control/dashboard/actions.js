@@ -2,21 +2,26 @@
 
 import {Unanswered, api} from "./api.js";
 import {byId, html, show} from "./dom.js";
-import {clock, releaseIdentity, toneOf} from "./format.js";
-import {allRollouts, isOver, keyOf, rolloutEntry} from "./rollouts.js";
+import {clock, releaseIdentity, releaseName, toneOf} from "./format.js";
+import {troubleWith} from "./incidents.js";
+import {allRollouts, isOver, keyOf, rolloutEntry, stateOf} from "./rollouts.js";
 
 const NAMES = {reload: "reload", rollback: "rollback", "reload-reset": "reset"};
+const MESSAGE_SECONDS = 60;  // for one that needs no action
 
 let live = null;  // the snapshot, while it is not old
 let rollouts = [];  // as last seen
 let ours = null;  // the rollout that the last click started
 let message = null;  // about the last click's request: {at, text, tone, isWaiting, lost}
+let clusterId = null;  // which changes with a stop and a start
 let refresh;
 
 export function listenForActions(refreshNow) {
   refresh = refreshNow;
   // A quick rollout can end between the two clicks of a double click, which frees the button.
-  const onClick = (id, act) => byId(id).addEventListener("click", event => event.detail > 1 || act(event));
+  const onClick = (id, act) => byId(id).addEventListener("click", event =>
+    event.detail > 1 || isOff(event.target) || act(event));
+  byId("all").addEventListener("change", draw);
   onClick("reload", () => send(newRequest("reload")));
   onClick("reset", () => send(newRequest("reload-reset")));
   onClick("rollback", askToRollBack);
@@ -28,6 +33,8 @@ export function listenForActions(refreshNow) {
 export function drawActions(snapshot) {
   live = snapshot;
   if (snapshot) {
+    if (clusterId !== snapshot.started) [clusterId, ours, message] = [snapshot.started, null, null];
+    if (message?.tone === "good" && snapshot.time > message.at + MESSAGE_SECONDS) message = null;
     rollouts = allRollouts(snapshot);
     if (ours) ours = rollouts.find(rollout => keyOf(rollout) === keyOf(ours)) ?? unlisted(ours, snapshot);
     byId("scope").hidden = !snapshot.fleet;
@@ -40,24 +47,34 @@ const unlisted = (rollout, snapshot) => snapshot.time <= rollout.requested + 1 ?
 
 function draw() {
   const isBusy = Boolean(message?.isWaiting || (ours && !isOver(ours)));
-  byId("reload").disabled = !live || isBusy;
-  byId("rollback").disabled = !live || isBusy || !canRollBack(live);
-  byId("rollback").title = live?.rollback.refusal ?? "Return to the previous release";
-  byId("reset").disabled = !live || Boolean(message?.isWaiting);
+  const refusal = live && rollbackRefusal();
+  turnOff("reload", !live || isBusy);
+  turnOff("rollback", !live || isBusy || refusal);
+  turnOff("reset", !live || message?.isWaiting);
+  byId("rollback").title = refusal ?? "Return to the previous release";
   // The question must never name one release while a yes would bring another.
-  if (byId("rollback").disabled || byId("question").textContent !== question()) byId("confirm").close();
+  if (isOff(byId("rollback")) || byId("question").textContent !== question()) byId("confirm").close();
 
   // Beside a click's message, an earlier outcome would pass for that click's.
   const isNews = rollout => !isOver(rollout) || !message || endOf(rollout) > message.at;
   const rollout = noteworthy();
   show(byId("outcome"),
     message && html("div", {class: message.tone},
-      message.text, " ", message.lost && html("button", {id: "again", disabled: !live && ""}, "Ask again")),
-    rollout && isNews(rollout) && rolloutEntry(rollout, toneOf(rollout.state)));
+      message.text, " ", message.lost && html("button", {id: "again", "aria-disabled": String(!live)}, "Ask again")),
+    rollout && isNews(rollout) && rolloutEntry(rollout, toneOf(stateOf(rollout))));
 }
 
 const endOf = rollout => rollout.requested + rollout.seconds;
-const canRollBack = ({rollback}) => Boolean(rollback.release) && !rollback.refusal;
+
+// Not `disabled`, which would take the keyboard's focus from the button that was just pressed.
+const turnOff = (id, isOff) => byId(id).setAttribute("aria-disabled", Boolean(isOff));
+const isOff = button => button.getAttribute("aria-disabled") === "true";
+const isFleetWide = () => Boolean(live.fleet) && byId("all").checked;
+
+function rollbackRefusal() {
+  if (!isFleetWide()) return live.rollback.refusal;
+  return live.fleet.rollback.some(host => host.returns_to) ? null : "No host has a previous release";
+}
 
 // The one under way, or else the one that ended last, if that failed or was ours.
 function noteworthy() {
@@ -65,13 +82,19 @@ function noteworthy() {
   const running = known.find(rollout => !isOver(rollout));
   if (running) return running;
   const last = known.toSorted((a, b) => endOf(b) - endOf(a))[0];
-  return last && (last.state === "failed" || last === ours) ? last : null;
+  return last && (stateOf(last) !== "complete" || last === ours) ? last : null;
 }
 
 function question() {
-  const release = releaseIdentity(live.rollback.release);
-  if (byId("all").checked) return `Roll every host back to its previous release? Here that is ${release}.`;
-  return `Roll back to ${release}?`;
+  if (isFleetWide()) return ["Roll back all hosts?", ...live.fleet.rollback.map(moveOf)].join("\n");
+  const {release} = live.rollback, trouble = troubleWith(release, live);
+  const where = live.fleet ? " this host" : "";
+  return `Roll${where} back to ${releaseIdentity(release)}?${trouble && `\nIt had ${trouble} in the last hour.`}`;
+}
+
+function moveOf({host, release, returns_to}) {
+  const now = release ? releaseName(release) : "nothing";
+  return returns_to ? `${host} goes from ${now} to ${releaseName(returns_to)}.` : `${host} stays on ${now}.`;
 }
 
 function askToRollBack() {
@@ -82,7 +105,7 @@ function askToRollBack() {
 function newRequest(route) {
   // The master starts one rollout for each key, so a request can safely be sent again.
   const once = crypto.getRandomValues(new Uint32Array(4)).join("-");
-  return {route, once, isFleetWide: byId("all").checked, at: live.time};
+  return {route, once, isFleetWide: isFleetWide(), at: live.time};
 }
 
 async function send(request) {
@@ -93,7 +116,7 @@ async function send(request) {
   try {
     const answer = await api(`${route}?once=${once}&all=${isFleetWide}`, "POST");
     if (route === "reload-reset") {
-      message = {at, tone: "good", text: `This host was reset at ${clock(at)}.`};
+      message = {at, ...resetOutcome(answer.hosts, at)};
     } else {
       ours = {...answer, isFleetWide};
       message = null;
@@ -106,4 +129,11 @@ async function send(request) {
   }
   draw();
   refresh();
+}
+
+function resetOutcome(hosts, at) {
+  const missed = Object.entries(hosts ?? {}).filter(([, outcome]) => outcome !== "reset");
+  if (missed.length === 0) return {tone: "good", text: `${hosts ? "All hosts were" : "This host was"} reset at ${clock(at)}.`};
+  const outcomes = missed.map(([host, outcome]) => `${host} ${outcome}`).join("; ");
+  return {tone: "warn", text: `Not every host was reset at ${clock(at)}: ${outcomes}.`};
 }

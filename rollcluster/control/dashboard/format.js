@@ -34,7 +34,7 @@ export function clock(moment) {
 
 export function releaseName({revision, directory}) {
   const name = revision ?? directory.split("/").at(-1);
-  return /^[0-9a-f]{40,}$/.test(name) ? name.slice(0, 12) : name;
+  return name.replace(/^([0-9a-f]{12})[0-9a-f]{28,}/, "$1");
 }
 
 export function releaseIdentity(release) {
@@ -45,7 +45,7 @@ export function releaseIdentity(release) {
 const TONES = {
   serving: "good", complete: "good",
   reloading: "busy", restarting: "busy", running: "busy", queued: "busy", booting: "busy",
-  starting: "warn", stopping: "warn", degraded: "warn",
+  starting: "warn", stopping: "warn", degraded: "warn", partial: "warn",
   down: "bad", failed: "bad",
 };
 export const toneOf = state => TONES[state] ?? "";

@@ -5,8 +5,8 @@ import {LoggedOut, api} from "./api.js";
 import {charts} from "./charts.js";
 import {byId, show} from "./dom.js";
 import {age} from "./format.js";
-import {isOver} from "./rollouts.js";
-import {sections} from "./sections.js";
+import {allRollouts, isOver} from "./rollouts.js";
+import {sectionsAbove, sectionsBelow} from "./sections.js";
 import {tiles} from "./tiles.js";
 import {drawSilence, drawVerdict} from "./verdict.js";
 
@@ -36,7 +36,8 @@ function draw(snapshot, traffic) {
   show(byId("name"), snapshot.name);
   show(byId("where"), `${snapshot.listening.join(", ")} · master ${snapshot.pid}`,
     ` · up ${age(snapshot.uptime)}`);
-  show(byId("figures"), tiles(snapshot, traffic), charts(snapshot, traffic), sections(snapshot));
+  show(byId("figures"),
+    sectionsAbove(snapshot), tiles(snapshot, traffic), charts(snapshot, traffic), sectionsBelow(snapshot));
   drawVerdict(snapshot);
   drawActions(snapshot);
   document.body.classList.remove("old");
@@ -71,7 +72,7 @@ async function refresh() {
 }
 
 function pause() {
-  const isRolling = latest && !latest.rollouts.every(isOver);
+  const isRolling = latest && !allRollouts(latest).every(isOver);
   return new Promise(resolve => {
     wake = resolve;
     setTimeout(resolve, isRolling ? ROLLOUT_POLL_MS : POLL_MS);

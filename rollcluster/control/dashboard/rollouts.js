@@ -6,6 +6,8 @@ import {badge, clock, duration, releaseName} from "./format.js";
 const KINDS = {start: "Start", reload: "Reload", rollback: "Rollback", restart: "Restart"};
 
 export const isOver = rollout => ["complete", "failed"].includes(rollout.state);
+// It is complete only if it has reached every host.
+export const stateOf = ({state, skipped}) => state === "complete" && skipped.length > 0 ? "partial" : state;
 export const keyOf = rollout => `${rollout.isFleetWide} ${rollout.generation} ${rollout.requested}`;
 
 // This host's, and those of all hosts. Oldest first.
@@ -23,7 +25,7 @@ export function rolloutEntry(rollout, tone = "") {
   return html("article", {"data-key": keyOf(rollout), class: tone},
     html("div", {class: "facts"},
       html("b", {}, KINDS[kind], isFleetWide ? " of all hosts" : `, generation ${generation}`),
-      badge(state),
+      badge(stateOf(rollout)),
       release && html("code", {title: release.directory}, releaseName(release)),
       html("small", {}, clock(rollout.requested), seconds !== null && `, took ${duration(seconds)}`),
       isRunning && html("progress", rollout.total ? {value: rollout.done, max: rollout.total} : {}),

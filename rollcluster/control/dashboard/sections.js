@@ -1,17 +1,19 @@
-// The details below the charts. A section with nothing to show is left out.
+// The details above and below the charts. A section with nothing to show is left out.
 
 import {html} from "./dom.js";
 import {
-  age, badge, clock, count, counted, duration, megabytes, releaseIdentity, releaseName, sum,
+  age, badge, clock, count, counted, duration, megabytes, releaseIdentity, releaseName,
 } from "./format.js";
-import {allRollouts, rolloutEntry, traceback} from "./rollouts.js";
+import {allIncidents, incidentEntry, troubleWith} from "./incidents.js";
+import {allRollouts, rolloutEntry} from "./rollouts.js";
 
-const LISTED = 6;  // of rollouts, and of requests in flight
+const LISTED = 6;  // of rollouts, of requests in flight, and of streams
+const INCIDENTS_LISTED = 4;
 const SLOW_SECONDS = 1;  // quicker requests would come and go faster than anyone can read
 
-export function sections(snapshot) {
-  return [release, workers, slowRequests, crashes, services, hosts, rollouts].map(make => make(snapshot));
-}
+export const sectionsAbove = snapshot => [incidents, release].map(make => make(snapshot));
+export const sectionsBelow = snapshot =>
+  [slowRequests, workers, streams, services, hosts, rollouts].map(make => make(snapshot));
 
 function section(id, title, hint, ...content) {
   return html("section", {id}, html("h2", {}, title, hint && html("small", {}, hint)), ...content);
@@ -29,15 +31,27 @@ function table(rows, keyOf, columns) {
 const prose = text => html("span", {class: "prose"}, text);
 const slotOf = worker => `${worker.pool} ${worker.id}`;
 
-function release({release, generation, on_disk, rollback}) {
+function incidents(snapshot) {
+  const entries = allIncidents(snapshot).map(incident => incidentEntry(incident, snapshot));
+  if (entries.length === 0) return null;
+  const rest = entries.splice(INCIDENTS_LISTED);
+  return section("incidents", "Incidents", "of the last hour", entries,
+    rest.length > 0 && html("details", {}, html("summary", {}, `${rest.length} more`), rest));
+}
+
+function release(snapshot) {
+  const {release, generation, on_disk, on_disk_is, awaiting_restart, rollback} = snapshot;
   if (!release) return null;
   const fact = (name, ...text) => [html("dt", {"data-key": name}, name), html("dd", {"data-key": name}, ...text)];
   const kept = rollback.kept_until && `, kept in memory until ${clock(rollback.kept_until)}`;
+  const trouble = rollback.release && troubleWith(rollback.release, snapshot);
   return section("release", "Release", null, html("dl", {},
     fact("Serving", releaseIdentity(release), `, as generation ${generation}`),
-    on_disk && fact("On disk", releaseIdentity(on_disk), " ", badge("not deployed", "warn")),
+    on_disk && fact("On disk", releaseIdentity(on_disk), " ", badge(on_disk_is, "warn")),
     rollback.refusal ? fact("No rollback", rollback.refusal)
-      : rollback.release && fact("Previous", releaseIdentity(rollback.release), kept)));
+      : rollback.release && fact("Previous", releaseIdentity(rollback.release), kept, " ",
+        trouble && badge(`had ${trouble}`, "warn")),
+    awaiting_restart.length > 0 && fact("Needs a restart", awaiting_restart.join(", "))));
 }
 
 function workers({workers, at_strength}) {
@@ -59,31 +73,22 @@ function workers({workers, at_strength}) {
   }));
 }
 
-function slowRequests({workers}) {
-  const web = workers.filter(worker => worker.pool === "web");
-  const slow = web
+const slowRequests = snapshot => inFlight(snapshot, false, "running", "Slow requests", "not answered yet");
+const streams = snapshot => inFlight(snapshot, true, "streams", "Streams", "being answered, so their age is no fault");
+
+function inFlight({workers}, areStreams, id, title, hint) {
+  const oldest = workers
     .flatMap(worker => worker.running.map((request, place) => ({...request, worker, place})))
-    .filter(request => request.age >= SLOW_SECONDS)
+    .filter(request => request.age >= SLOW_SECONDS && request.is_stream === areStreams)
     .sort((a, b) => b.age - a.age);
-  if (slow.length === 0) return null;
-  const hint = `of ${count(sum(web, "in_flight"))} in flight`;
-  return section("running", "Oldest requests", hint, table(slow.slice(0, LISTED), r => `${r.worker.pid} ${r.place}`, {
+  if (oldest.length === 0) return null;
+  if (oldest.length > LISTED) hint += `; the oldest ${LISTED}`;
+  return section(id, title, hint, table(oldest.slice(0, LISTED), r => `${r.worker.pid} ${r.place}`, {
+    Request: r => prose(`${r.method} ${r.path}`),
     Age: r => duration(r.age),
     Worker: r => slotOf(r.worker),
     Pid: r => r.worker.pid,
-    Request: r => prose(`${r.method} ${r.path}`),
   }));
-}
-
-function crashes({crashes, totals}) {
-  if (crashes.length === 0) return null;
-  const entry = crash => html("article", {"data-key": `${crash.time} ${crash.worker}`},
-    html("div", {class: "facts"},
-      html("b", {}, crash.worker),
-      html("small", {}, clock(crash.time), crash.pid && `, pid ${crash.pid}`, `, generation ${crash.generation}`),
-      html("span", {}, crash.reason)),
-    traceback(crash.traceback));
-  return section("crashes", "Crashes", `${count(totals.crashes)} in all`, crashes.toReversed().map(entry));
 }
 
 function services({services, totals}) {
@@ -102,11 +107,11 @@ function services({services, totals}) {
   }));
 }
 
-function hosts({fleet, nodes, state, problems, release}) {
+function hosts({fleet, nodes, state, release}) {
   if (!fleet) return null;
   const keyOf = ({name, app}) => `${name} ${app}`;
   const others = new Map(fleet.hosts.map(host => [keyOf(host), host]));
-  const own = {health: {state, problems, release}, isOwn: true};
+  const own = {state, health: {release}, isOwn: true};
   // A host that is lost is no longer among the nodes, and this one is not among the others.
   const rows = new Map(nodes.map(node => [keyOf(node), {...node, ...others.get(keyOf(node)) ?? own}]));
   for (const [key, host] of others) if (!rows.has(key)) rows.set(key, host);
@@ -114,8 +119,7 @@ function hosts({fleet, nodes, state, problems, release}) {
   return section("hosts", "Hosts", hint, table([...rows.values()], keyOf, {
     Host: h => h.isOwn ? `${h.name} (this one)` : h.name,
     App: h => h.app,
-    State: h => h.lost_at ? badge(`lost at ${clock(h.lost_at)}`, "bad")
-      : badge(fleet.connected || h.isOwn ? h.health.state : "unknown"),
+    State: h => h.lost_at ? badge(`lost at ${clock(h.lost_at)}`, "bad") : badge(h.state),
     Release: h => h.health.release ? releaseName(h.health.release) : "-",
     Generation: h => h.generation,
     Weight: h => h.weight ?? "-",

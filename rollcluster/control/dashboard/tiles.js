@@ -35,10 +35,11 @@ function strength({strength, at_strength, totals}) {
   return tile("strength", "Workers serving", value, crashes, at_strength ? "" : "bad");
 }
 
-function failures({failing, totals}, {requests, errors}) {
+function failures({incidents, totals}, {requests, errors}) {
   const label = "Answers with 5xx";
-  if (failing) return tile("failures", label, percent(failing.share), `since ${clock(failing.since)}`, "bad");
   const share = requests > 0 ? percent(errors / requests) : "-";
+  const failing = incidents.find(({kind, end}) => kind === "errors" && end === null);
+  if (failing) return tile("failures", label, share, `since ${clock(failing.start)}`, "bad");
   return tile("failures", label, share, `${count(totals.errors)} in all`, errors > 0 ? "warn" : "");
 }
 

@@ -3,6 +3,7 @@
 import {LoggedOut} from "./api.js";
 import {byId, html, show} from "./dom.js";
 import {clock, counted, toneOf} from "./format.js";
+import {allIncidents} from "./incidents.js";
 
 const HEADLINES = {
   starting: "Starting: nothing serves yet",
@@ -17,12 +18,15 @@ const ICON_COLOURS = {good: "#1a9c4b", busy: "#2563eb", warn: "#e08a00", bad: "#
 
 export function drawVerdict(snapshot) {
   const elsewhere = (snapshot.fleet?.hosts ?? []).map(troubleOf).filter(Boolean);
-  let tone = snapshot.failing ? "bad" : toneOf(snapshot.state);
+  const isFailing = snapshot.incidents.some(({kind, end}) => kind === "errors" && end === null);
+  let tone = isFailing ? "bad" : toneOf(snapshot.state);
   let headline = HEADLINES[snapshot.state], title = snapshot.state;
   if (elsewhere.length && ["good", "busy"].includes(tone)) {
     const hosts = counted(elsewhere.length, "other host is", "other hosts are");
     [tone, headline, title] = ["warn", `This host serves, but ${hosts} not well`, `${hosts} not well`];
   }
+  const incidents = allIncidents(snapshot).length;
+  if (incidents && tone === "good") headline = `Serving now, after ${counted(incidents, "incident")} in the last hour`;
   draw({
     tone, headline,
     title: `${snapshot.name}: ${title}`,
@@ -44,10 +48,10 @@ export function drawSilence(snapshot, error) {
   });
 }
 
-function troubleOf({name, app, health, lost_at}) {
+function troubleOf({name, app, state, health, lost_at}) {
   if (lost_at) return `${name} (${app}) has been silent since ${clock(lost_at)}`;
-  if (!["degraded", "down"].includes(health.state)) return null;
-  return `${name} (${app}) is ${health.state}: ${health.problems.join("; ")}`;
+  if (!["degraded", "down"].includes(state)) return null;
+  return `${name} (${app}) is ${state}: ${health.problems.join("; ")}`;
 }
 
 function draw({tone, headline, title, problems, notes}) {

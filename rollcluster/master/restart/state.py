@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from rollcluster.common.descriptors import memory_file
-from rollcluster.control.snapshot import Crash, RolloutStatus, Totals
+from rollcluster.control.snapshot import Crash, Incident, RolloutStatus, Totals
 from rollcluster.errors import ConfigError
 from rollcluster.master.claims import Claim
 from rollcluster.master.processes.handover import HeldConnection
@@ -46,6 +46,7 @@ class RestartState(Struct, frozen=True, kw_only=True):
     totals: Totals = Totals()
     traffic: tuple[TrafficSample, ...] = ()
     crashes: tuple[Crash, ...] = ()
+    incidents: tuple[Incident, ...] = ()
 
 
 class Verdict(Struct, frozen=True, kw_only=True):

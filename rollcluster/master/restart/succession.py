@@ -50,6 +50,7 @@ async def hand_over(master: "Master", successor: Successor) -> NoReturn:
         totals=master.statistics.totals,
         traffic=tuple(master.statistics.traffic),
         crashes=tuple(master.statistics.crashes),
+        incidents=tuple(master.statistics.incidents.all),
         cache=tuple(master.cache.hand_over()),
     )
     state_file = write_state(state)
