@@ -30,11 +30,19 @@ Secret = Annotated[str, Meta(min_length=16, extra={"takes": "16 or more random c
 Weight = Annotated[int, Meta(ge=1, le=100, extra={"takes": "a whole number from 1 to 100"})]
 Term = Annotated[float, Meta(ge=2, le=3600, extra={"takes": "from 2 to 3600 seconds"})]
 Assignment = Annotated[str, Meta(pattern=r"^[^=\x00]+=[^\x00]*\Z", extra={"takes": "NAME=value"})]
+Header = Annotated[
+    str,
+    Meta(
+        pattern=r"^[-!#$%&'*+.^_`|~0-9A-Za-z]+:[\t -~\x80-\xff]*\Z", extra={"takes": "Name:value"}
+    ),
+]
 Level = Literal["debug", "info", "warning", "error", "critical"]
 
 
 SECTIONS = (
     LISTENING := "Listening",
+    TLS := "TLS",
+    PROXIES := "Proxies",
     WORKERS := "Workers",
     REQUESTS := "Requests",
     ROLLOUTS := "Rollouts",
@@ -102,6 +110,13 @@ class FixedSettings(Struct, frozen=True, kw_only=True):
         tuple[str, ...],
         about(DEVELOPMENT, "Do not watch this directory, file or pattern; may be repeated"),
     ] = ()
+    reload_engine: Annotated[
+        Literal["auto", "poll", "inotify"],
+        about(DEVELOPMENT, "How to hear of changes; a network file system needs `poll`"),
+    ] = "auto"
+    reload_delay: Annotated[
+        Seconds, about(DEVELOPMENT, "Wait this long for further changes before a reload")
+    ] = 0.05
 
     chdir: Annotated[str | None, about(ENVIRONMENT, "The app's directory; may be a symlink")] = None
     user: Annotated[str | None, about(ENVIRONMENT, "Run as this user once bound", "-u")] = None
@@ -121,6 +136,7 @@ class FixedSettings(Struct, frozen=True, kw_only=True):
     log_file: Annotated[
         str | None, about(LOGS, "Log here, not to standard error", "--error-logfile")
     ] = None
+    capture_output: Annotated[bool, about(LOGS, "Send what the app prints to `log_file`")] = False
     access_logfile: Annotated[
         str | None, about(LOGS, "Log every request to this file; `-` is standard output")
     ] = None
@@ -153,36 +169,69 @@ class Settings(FixedSettings, frozen=True, kw_only=True):
 
     host: Annotated[str | None, about(LISTENING, "Host to bind, in place of `bind`")] = None
     port: Annotated[Port | None, about(LISTENING, "Port to bind, in place of `bind`")] = None
-    certfile: Annotated[str | None, about(LISTENING, "TLS certificate chain", "--ssl-certfile")] = (
-        None
-    )
-    keyfile: Annotated[str | None, about(LISTENING, "TLS private key", "--ssl-keyfile")] = None
-    root_path: Annotated[UrlPath, about(LISTENING, "URL prefix that a proxy has stripped")] = ""
+
+    certfile: Annotated[str | None, about(TLS, "Certificate chain", "--ssl-certfile")] = None
+    keyfile: Annotated[str | None, about(TLS, "Private key", "--ssl-keyfile")] = None
+    keyfile_password: Annotated[
+        str | None, about(TLS, "The key's password", "--ssl-keyfile-password")
+    ] = None
+    ca_certs: Annotated[
+        str | None,
+        about(TLS, "Authorities of clients' certificates, and of the chain", "--ssl-ca-certs"),
+    ] = None
+    cert_reqs: Annotated[
+        Literal["none", "optional", "required"],
+        about(TLS, "Whether clients show a certificate; or 0, 1 or 2", "--ssl-cert-reqs"),
+    ] = "none"
+    ciphers: Annotated[
+        str | None, about(TLS, "OpenSSL's list of ciphers for TLS 1.2", "--ssl-ciphers")
+    ] = None
+
+    root_path: Annotated[UrlPath, about(PROXIES, "URL prefix that a proxy has stripped")] = ""
+    proxy_headers: Annotated[bool, about(PROXIES, "Believe the headers of trusted proxies")] = True
     forwarded_allow_ips: Annotated[
-        tuple[str, ...],
-        about(
-            LISTENING,
-            "Proxies whose X-Forwarded-* headers count: addresses, networks, `unix` or `*`",
-        ),
+        tuple[str, ...], about(PROXIES, "Trusted proxies: addresses, networks, `unix` or `*`")
     ] = ("127.0.0.1", "::1", "unix")
+    forwarded_for: Annotated[
+        bool, about(PROXIES, "Take the client's address from a trusted proxy's X-Forwarded-For")
+    ] = True
+    secure_scheme_headers: Annotated[
+        tuple[Header, ...],
+        about(PROXIES, "Name:value by which a proxy tells a WSGI app of HTTPS; may be repeated"),
+    ] = ("X-Forwarded-Proto:https", "X-Forwarded-Protocol:ssl", "X-Forwarded-Ssl:on")
+    forwarder_headers: Annotated[
+        tuple[str, ...],
+        about(PROXIES, "Names with an underscore that a proxy may send to a WSGI app, or `*`"),
+    ] = ("SCRIPT_NAME", "PATH_INFO")
+    header_map: Annotated[
+        Literal["drop", "refuse", "dangerous"],
+        about(PROXIES, "What becomes of other such names; `dangerous` lets them through"),
+    ] = "drop"
 
     workers: Annotated[
         Count | None, about(WORKERS, "Web workers; one per usable CPU if unset", "-w")
     ] = None
     threads: Annotated[Count, about(WORKERS, "Request threads in each WSGI worker")] = 1
+    worker_connections: Annotated[
+        Number, about(WORKERS, "Requests that a gevent worker runs at once")
+    ] = 1000
     interface: Annotated[Literal["auto", "asgi", "wsgi"], about(WORKERS, "The app's protocol")] = (
         "auto"
     )
     engine: Annotated[
-        Literal["auto", "uvicorn", "gunicorn", "granian"],
+        Literal["auto", "uvicorn", "gunicorn"],
         about(WORKERS, "HTTP server to embed; `auto` is uvicorn for ASGI and gunicorn for WSGI"),
     ] = "auto"
     lifespan: Annotated[
         Literal["auto", "on", "off"], about(WORKERS, "ASGI lifespan events", "--asgi-lifespan")
     ] = "auto"
     loop: Annotated[
-        Literal["auto", "uvloop", "asyncio"],
-        about(WORKERS, "ASGI event loop; `auto` is uvloop", "--asgi-loop"),
+        str,
+        about(
+            WORKERS,
+            "ASGI event loop: `asyncio`, `uvloop` or another of uvicorn's; `auto` is uvloop",
+            "--asgi-loop",
+        ),
     ] = "auto"
     preload: Annotated[
         Literal["auto", "always", "never"],
@@ -239,11 +288,14 @@ class Settings(FixedSettings, frozen=True, kw_only=True):
     stream_uploads: Annotated[
         bool, about(REQUESTS, "Call a WSGI app at once, and let it read the body as it arrives")
     ] = False
+    worker_tmp_dir: Annotated[
+        str | None, about(REQUESTS, "Where temporary files go if no usual place can be written")
+    ] = None
     max_queue_wait: Annotated[
         Seconds, about(REQUESTS, "Answer a request that has waited this long with 503; 0 is off")
     ] = 0
     limit_concurrency: Annotated[
-        Number, about(REQUESTS, "Answer 503 beyond this many connections in a worker; 0 is off")
+        Number, about(REQUESTS, "Answer 503 beyond this many requests in a worker; 0 is off")
     ] = 0
     limit_request_line: Annotated[
         Number | None,
@@ -273,6 +325,9 @@ class Settings(FixedSettings, frozen=True, kw_only=True):
     sendfile: Annotated[bool, about(REQUESTS, "Send a WSGI app's files by sendfile(2)")] = True
     server_header: Annotated[bool, about(REQUESTS, "Send a Server header")] = True
     date_header: Annotated[bool, about(REQUESTS, "Send a Date header")] = True
+    header: Annotated[
+        tuple[Header, ...], about(REQUESTS, "Name:value to add to every answer; may be repeated")
+    ] = ()
 
     ready_timeout: Annotated[
         Deadline, about(ROLLOUTS, "Time for an import, and for a worker's startup")
@@ -333,6 +388,10 @@ class Settings(FixedSettings, frozen=True, kw_only=True):
 
     log_level: Annotated[Level, about(LOGS, "Least level to log")] = "info"
     access_log: Annotated[bool, about(LOGS, "Log every request")] = False
+    access_log_format: Annotated[
+        str | None,
+        about(LOGS, "The access line, in gunicorn's notation", "--access-logformat"),
+    ] = None
     log_config: Annotated[
         str | None,
         about(LOGS, "JSON, YAML or INI file that sets up the app's loggers", "--log-config-json"),
@@ -357,6 +416,10 @@ class Settings(FixedSettings, frozen=True, kw_only=True):
     conf: Annotated[dict[str, Any], about(TABLES, "The app's own keys: `rollcluster.conf`")] = (
         field(default_factory=dict)
     )
+
+    @property
+    def logs_access(self) -> bool:
+        return self.access_log or bool(self.access_logfile)
 
     def fixed(self) -> FixedSettings:
         names = FixedSettings.__struct_fields__

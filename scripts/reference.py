@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from rollcluster.config import peers
 from rollcluster.config.fields import fields
+from rollcluster.peers.options import RULES, Ignored, Refused
 from rollcluster.settings import SECTIONS, Service
 from scripts.pages import DOCS, with_section
 
@@ -22,27 +22,15 @@ def pages():
 
 
 def _peers_options():
-    ignored, refused, in_file = defaultdict(list), defaultdict(list), defaultdict(list)
-    for name, rule in (peers.WITH_VALUE | peers.SWITCHES | peers.IN_FILE).items():
-        match rule:
-            case peers.Ignored(reason):
-                ignored[reason].append(f"`{name}`")
-            case peers.Refused(remedy):
-                (in_file if name in peers.IN_FILE else refused)[remedy].append(f"`{name}`")
-            case peers.Only(refused=peers.Refused(remedy)):
-                refused[remedy].append(f"`{name}`*")
-    return "\n".join(
-        [
-            _grouped("Ignored", "Why it is not needed", ignored),
-            _grouped("Refused", "What to do", refused),
-            _grouped("Refused in gunicorn's file", "What to do", in_file),
+    rows = ["| Option | Here | Why, or what to do |", "| --- | --- | --- |"]
+    for kind in Ignored, Refused:
+        names = defaultdict(list)
+        for name, rule in RULES.items():
+            if isinstance(rule, kind):
+                names[rule[0]].append(f"`{name}`")
+        rows += [
+            f"| {', '.join(each)} | {kind.__name__} | {text} |" for text, each in names.items()
         ]
-    )
-
-
-def _grouped(title, heading, names_by_text):
-    rows = [f"### {title}", "", f"| Option | {heading} |", "| --- | --- |"]
-    rows += [f"| {', '.join(names)} | {text} |" for text, names in names_by_text.items()]
     return "\n".join(rows) + "\n"
 
 

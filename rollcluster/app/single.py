@@ -138,9 +138,7 @@ def _rerun_on_change(settings: Settings, typed_in: str) -> NoReturn:
     watched = Watched(os.path.realpath("."), settings)
     program = run_program()
     try:
-        for _ in watchfiles.watch(
-            *watched.directories, watch_filter=watched, raise_interrupt=False
-        ):
+        for _ in watchfiles.watch(*watched.directories, raise_interrupt=False, **watched.options):
             _end(program, settings)
             program = run_program()
     finally:

@@ -16,10 +16,10 @@ from rollcluster.app.context import context
 from rollcluster.app.loader import Application, interface_of
 from rollcluster.cache.client import lifecycle as cache
 from rollcluster.common import process
+from rollcluster.engines import tls
 from rollcluster.engines.eventloop import choose_loop
 from rollcluster.engines.lifespan import Lifespan
-from rollcluster.errors import ConfigError
-from rollcluster.logs.handler import LogHandler
+from rollcluster.engines.reporting import added_headers
 from rollcluster.master import listeners
 from rollcluster.runner.factory import AppBuilder
 from rollcluster.settings import Settings
@@ -81,20 +81,16 @@ class _SingleServer(uvicorn.Server):
 
 
 def _config(app: Any, settings: Settings) -> uvicorn.Config:
-    logs_access = settings.access_log or bool(settings.access_logfile)
-    access = logging.getLogger("uvicorn.access")
-    if logs_access and not access.handlers:
-        access.addHandler(LogHandler())
-        access.setLevel(logging.INFO)
     config = uvicorn.Config(
         app,
         interface="asgi3",
         lifespan="off",
         log_config=None,
-        access_log=logs_access,
+        access_log=settings.logs_access,
         backlog=settings.backlog,
         root_path=settings.root_path,
         forwarded_allow_ips=list(settings.forwarded_allow_ips),
+        headers=added_headers(settings),
         server_header=settings.server_header,
         date_header=settings.date_header,
         limit_concurrency=settings.limit_concurrency or None,
@@ -104,14 +100,8 @@ def _config(app: Any, settings: Settings) -> uvicorn.Config:
         ws_ping_interval=settings.ws_ping_interval or None,
         ws_ping_timeout=settings.ws_ping_timeout or None,
         ws_per_message_deflate=settings.ws_per_message_deflate,
-        ssl_certfile=settings.certfile,
-        ssl_keyfile=settings.keyfile,
     )
-    try:
-        config.load()
-    except OSError as error:
-        raise ConfigError(
-            f"cannot load TLS from {settings.certfile}: {error.strerror}; "
-            "give a readable PEM certificate and its unencrypted key"
-        ) from None
+    config.load()
+    if prepared := tls.prepared():
+        config.ssl = prepared.context
     return config

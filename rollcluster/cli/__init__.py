@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 # A command is the function of that name in its module.
 COMMANDS = {
     "run": ("run", "Run an app as a cluster"),
+    "gunicorn": ("run", "The same, from a gunicorn line and with gunicorn's defaults"),
+    "uvicorn": ("run", "The same, from a uvicorn line and with uvicorn's defaults"),
     "reload": ("steer", "Replace the workers, one at a time, with the code now on disk"),
     "rollback": ("steer", "Return to the previous release"),
     "restart": ("steer", "Replace the master too, for a new rollcluster or new fixed settings"),

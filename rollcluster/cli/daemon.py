@@ -25,16 +25,6 @@ def detach(log_file: str | None, keeps_output: bool) -> None:
             os.dup2(nothing.fileno(), fd)
 
 
-def send_output_to(path: str) -> None:
-    try:
-        file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}; choose another path") from None
-    for fd in 1, 2:
-        os.dup2(file, fd)
-    os.close(file)
-
-
 def _wait_until_ready(pid: int, reports: socket.socket, log_file: str | None) -> NoReturn:
     while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
         if select.select([reports], [], [], 0.1)[0] and b"READY=1" in reports.recv(4096):

@@ -1,18 +1,19 @@
-"""`rollcluster run`, which becomes the master."""
+"""`rollcluster run`, `rollcluster gunicorn` and `rollcluster uvicorn`, which become the master."""
 
 import argparse
 import os
 import sys
 from collections.abc import Iterator
+from importlib import import_module
 
 import msgspec
 
 from rollcluster.common import discovery, process
 from rollcluster.config import flags
-from rollcluster.config.fields import SECRETS, Field, Layer, fields
-from rollcluster.config.files import Files
+from rollcluster.config.apart import apart
+from rollcluster.config.fields import SECRETS, Field, fields
 from rollcluster.config.invocation import describe_command
-from rollcluster.config.load import load, load_command, with_command
+from rollcluster.config.line import Line, read_line
 from rollcluster.config.options import RUN_SWITCHES
 from rollcluster.errors import AppError, ConfigError, RollclusterError
 from rollcluster.settings import SECTIONS
@@ -22,69 +23,76 @@ def run(parser: argparse.ArgumentParser, words: list[str]) -> None:
     if {"-h", "--help"} & set(words):
         _describe(parser)
         parser.print_help()
-        return
-    if {"-v", "--version"} & set(words):
+    elif {"-v", "--version"} & set(words):
         from importlib.metadata import version
 
         print("rollcluster", version("rollcluster"))
-        return
+    else:
+        _start("run", words)
 
-    typed_in, files = discovery.typed_directory(), Files()
-    typed = flags.read_flags(words, "from a flag")
-    command = load_command(with_command(typed, typed_in), os.environ, files)
-    app, is_factory = command.run.get("app", ""), command.run.get("--factory", False)
-    given = with_command(typed, typed_in, app)
-    directory = os.path.normpath(os.path.join(typed_in, command.settings.get("chdir", "")))
-    launch = describe_command(app, is_factory, directory, given)
-    try:
-        os.chdir(directory)
-    except OSError as error:
-        raise ConfigError(f"cannot enter {directory}: {error.strerror}; correct chdir") from None
 
-    if command.run.get("--check-config") or command.run.get("--print-config"):
-        _check(given, app, is_factory, prints=command.run.get("--print-config", False))
+def gunicorn(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    _start_as_peer("gunicorn", words)
+
+
+def uvicorn(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    _start_as_peer("uvicorn", words)
+
+
+def _start_as_peer(peer: str, words: list[str]) -> None:
+    if asked := {"-h", "--help", "-v", "--version"} & set(words):
+        if is_help := bool(asked & {"-h", "--help"}):
+            print("The flags of `rollcluster run --help` work here too.\n", flush=True)
+        import_module(f"rollcluster.peers.{peer}").print_own("--help" if is_help else "--version")
+    else:
+        _start(peer, words)
+
+
+def _start(command: str, words: list[str]) -> None:
+    typed_in = discovery.typed_directory()
+    line = apart(lambda: read_line(command, words, typed_in), os.environ)
+    launch = describe_command(line.app, line.has("--factory"), line.directory, line.given)
+    os.chdir(line.directory)
+    if line.has("--check-config") or line.has("--print-config"):
+        _check(line)
         return
     if not process.IS_LINUX:
         from rollcluster.app import single
         from rollcluster.app.loader import from_target
 
-        if command.run.get("--daemon"):
+        if line.has("--daemon"):
             raise ConfigError("--daemon needs Linux; remove it")
-        sys.path.insert(0, os.getcwd())
-        single.run(given, typed_in, lambda: from_target(app, is_factory))
-    if command.run.get("--daemon") or command.run.get("--capture-output"):
+        single.run(line.given, typed_in, lambda: from_target(line.app, line.has("--factory")))
+    if line.has("--daemon"):
         from rollcluster.cli import daemon
 
-        log_file = load(given, os.environ, files).settings.log_file
-        log_file = None if log_file == "-" else log_file
-        if command.run.get("--daemon"):
-            daemon.detach(log_file, command.run.get("--enable-stdio-inheritance", False))
-        if command.run.get("--capture-output") and log_file:
-            daemon.send_output_to(log_file)
+        log_file = None if line.settings.log_file == "-" else line.settings.log_file
+        daemon.detach(log_file, line.has("--enable-stdio-inheritance"))
 
     from rollcluster.master import main
 
     main.run(launch)
 
 
-def _check(given: Layer, app: str, is_factory: bool, *, prints: bool) -> None:
+def _check(line: Line) -> None:
     """This process then exits, so the app's code never runs in a master."""
     from rollcluster.app import conf
     from rollcluster.app.loader import from_target
     from rollcluster.config.configuration import Configuration
 
-    sys.path.insert(0, os.getcwd())
     configuration = Configuration()
-    settings = configuration.apply(given)
+    settings = configuration.apply(line.given, opens_logs=False)
     conf.publish(settings.conf)
-    for line in configuration.warnings + configuration.notes:
-        print(line, file=sys.stderr)
-    if prints:
+    for text in configuration.warnings + configuration.notes:
+        print(text, file=sys.stderr)
+    if line.has("--print-config") and line.command == "gunicorn":
+        print(configuration.gunicorn.cfg)
+    elif line.has("--print-config"):
         for name, value in sorted(msgspec.to_builtins(settings).items()):
             is_hidden = value and name in (*SECRETS, "conf", "cluster")
             print(name, "=", "(hidden)" if is_hidden else msgspec.json.encode(value).decode())
     try:
-        from_target(app, is_factory)
+        from_target(line.app, line.has("--factory"))
     except RollclusterError:
         raise
     except Exception as error:

@@ -1,16 +1,18 @@
-"""Applies a release's settings to the process that is about to import its app."""
+"""Applies a release's settings to the process that its workers are forked from."""
 
-import io
-import json
 import os
 import sys
+from typing import Any
 
 import msgspec
 
-from rollcluster.config.fields import Layer
+from rollcluster.config.fields import COMMAND, Layer
 from rollcluster.config.files import Files
-from rollcluster.config.load import load
-from rollcluster.errors import ConfigError
+from rollcluster.config.load import Sources, set_variables
+from rollcluster.engines import tls
+from rollcluster.logs import rotation
+from rollcluster.peers import loggers
+from rollcluster.peers.active import peers
 from rollcluster.settings import FixedSettings, Settings
 
 
@@ -22,41 +24,57 @@ class Configuration:
     ) -> None:
         self.notes: list[str] = []
         self.warnings: list[str] = []
+        self.gunicorn: Any = None  # its Application, under `rollcluster gunicorn` or with its file
         self._files = Files(files)
         self._fixed = msgspec.structs.asdict(fixed) if fixed else {}
         self._assigned: dict[str, str] = {}
         self._displaced: dict[str, str] = {}
-        self._log_config: str | None = None
+        self._logging: object = None
 
     @property
     def files(self) -> dict[str, str | None]:
         return self._files.texts
 
-    def apply(self, given: Layer) -> Settings:
+    def apply(self, given: Layer, *, opens_logs: bool = True) -> Settings:
         """Under `start` this runs twice: before the script, and with the script's keywords."""
         self._restore_environment()
-        loaded = load(given, os.environ, self._files)
-        # As UTF-8 bytes, which is what the files hold, whatever the locale.
-        self._assigned = {
-            name: os.fsdecode(value.encode()) for name, value in loaded.variables.items()
-        }
-        self._displaced = {name: os.environ[name] for name in self._assigned if name in os.environ}
-        os.environ.update(self._assigned)
+        environ = dict(os.environ)
+        sources = Sources(given, environ, self._files, peers.gunicorn)
+        if (command := sources.command).name != "run":  # apps tell their server by this
+            program = os.path.join(os.path.dirname(sys.executable), command.name)
+            sys.argv[:] = [program, *command.words]
+        loaded = sources.resolve()
+        set_variables(loaded.variables)
+        self._assigned = {name: os.environ[name] for name in loaded.variables}
+        self._displaced = {name: environ[name] for name in self._assigned if name in environ}
         # With symlinks resolved, what a worker imports later still comes from its own release.
-        first = list(dict.fromkeys(map(os.path.realpath, loaded.path)))
+        wanted = [*reversed(loaded.settings.pythonpath), *["."] * (COMMAND in given)]
+        first = list(dict.fromkeys(map(os.path.realpath, wanted)))
         sys.path[:] = [*first, *(entry for entry in sys.path if entry not in first)]
 
         self.notes = loaded.notes
         self.warnings = loaded.warnings + [
             f"{name} cannot change while the cluster runs; restart it to apply the new value"
             for name, value in self._fixed.items()
-            if getattr(loaded.settings, name) != value
+            if _differs(name, getattr(loaded.settings, name), value)
         ]
         settings = msgspec.structs.replace(loaded.settings, **self._fixed)
-        if settings.log_config and settings.log_config != self._log_config:
-            self._log_config = settings.log_config
-            _set_up_logging(settings.log_config, self._files.text(settings.log_config))
+        self._activate_peers(sources, settings)
+        logging = peers.gunicorn, settings.log_config, settings.logs_access
+        if opens_logs and logging != self._logging:
+            self._logging = logging
+            loggers.set_up(settings, self._files)
+        rotation.reopen_on_signal(settings)
+        tls.prepare(settings, self._files)
         return settings
+
+    def _activate_peers(self, sources: Sources, settings: Settings) -> None:
+        peers.command, peers.uvicorn = sources.command.name, sources.reading.uvicorn
+        peers.gunicorn = gunicorn = sources.gunicorn
+        if gunicorn:
+            gunicorn.activate(settings, is_command=peers.command == "gunicorn")
+        has_hooks = peers.command == "gunicorn" or (gunicorn and gunicorn.location)
+        self.gunicorn = gunicorn if has_hooks else None
 
     def _restore_environment(self) -> None:
         for name, value in self._assigned.items():
@@ -66,25 +84,7 @@ class Configuration:
                     os.environ[name] = self._displaced[name]
 
 
-def _set_up_logging(path: str, text: str) -> None:
-    import logging.config
-
-    try:
-        if path.endswith((".json", ".yaml", ".yml")):
-            defaults = {"version": 1, "disable_existing_loggers": False}
-            logging.config.dictConfig(defaults | _parse(path, text))
-        else:
-            places = {"__file__": path, "here": os.path.dirname(path)}
-            logging.config.fileConfig(io.StringIO(text), places, disable_existing_loggers=False)
-    except Exception as error:
-        cause = f" ({error.__cause__})" if error.__cause__ else ""
-        problem = " ".join(f"{type(error).__name__}: {error}{cause}".split())
-        raise ConfigError(f"cannot set up logging from {path}: {problem}; correct it") from None
-
-
-def _parse(path: str, text: str) -> dict[str, object]:
-    if path.endswith(".json"):
-        return dict(json.loads(text))
-    import yaml  # whoever has such a file has PyYAML, as uvicorn needs it too
-
-    return dict(yaml.safe_load(text))
+def _differs(name: str, value: Any, fixed: Any) -> bool:
+    if name == "chdir" and value and fixed and value != fixed:  # gunicorn follows symlinks
+        return os.path.realpath(value) not in (os.path.realpath(fixed), os.getcwd())
+    return bool(value != fixed)

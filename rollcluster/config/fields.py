@@ -9,21 +9,23 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import msgspec
 
-from rollcluster.config import peers
 from rollcluster.errors import ConfigError
+from rollcluster.peers.options import advice_on_name
 from rollcluster.settings import FixedSettings, Service, Settings, Size
 
 Layer = dict[str, Any]  # the settings that one source gives
-COMMAND = "_command"  # in the layer of `rollcluster run`'s flags: see `load.with_command`
+COMMAND = "_command"  # in the layer of a command's flags: see `load.Command`
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 _UNITS = {"": 1, "k": 1024, "m": 1024**2, "g": 1024**3, "t": 1024**4}
-SECRETS = ("token", "secret", "raw_env")
+SECRETS = ("token", "secret", "raw_env", "keyfile_password")
+_WITH_COMMAS = ("raw_env", "header", "secure_scheme_headers")  # lists whose items may hold them
 _SWITCH = {
     **dict.fromkeys(["true", "t", "yes", "y", "on", "1"], True),
     **dict.fromkeys(["false", "f", "no", "n", "off", "0"], False),
 }
 _SYNONYMS = {"trace": "debug", "warn": "warning", "asgi3": "asgi"}
+_CERT_REQS = {"0": "none", "1": "optional", "2": "required"}
 
 
 class Field(NamedTuple):
@@ -71,6 +73,8 @@ class Field(NamedTuple):
         except (msgspec.ValidationError, ValueError, OverflowError) as error:
             shown = "" if self.name in SECRETS or self.is_table else f" cannot be {value!r}"
             detail = f" ({error})" if self.is_table else ""
+            if (self.name, value) == ("engine", "granian"):
+                detail = "; granian is gone, and --stream-uploads now does what it was for"
             raise ConfigError(
                 f"{self.name}{shown} ({source}): it takes {self.takes}{detail}"
             ) from None
@@ -81,14 +85,16 @@ class Field(NamedTuple):
             return os.fspath(value)
         if self.is_list and isinstance(value, str | list | tuple):
             given = [value] if isinstance(value, str) else value
-            if self.name == "raw_env":  # a variable's value may hold commas
+            if self.name in _WITH_COMMAS:
                 return given
             return [part.strip() for item in given for part in str(item).split(",") if part.strip()]
         if self.name == "services" and isinstance(value, dict):
             _refuse_unknown_keys(value)
         if self.name in ("user", "group") and type(value) is int:
             return str(value)
-        if not isinstance(value, str):
+        if self.name == "cert_reqs" and str(value) in _CERT_REQS:
+            return _CERT_REQS[str(value)]
+        if not isinstance(value, str) or self.name in ("keyfile_password", "access_log_format"):
             return value
         text = value.strip()
         if self.type == Size:
@@ -141,7 +147,7 @@ def _field_named(name: str, source: str) -> Field:
     if plain in fields():
         return fields()[plain]
     remedy = (
-        peers.advice_on_name(plain)
+        advice_on_name(plain)
         or suggest(name, fields(), cutoff=0.7)
         or "see `rollcluster run --help`; the app's own go under conf"
     )
@@ -159,12 +165,6 @@ def parse_size(text: str) -> int:
     if not match:
         raise ValueError(f"{text!r} is not a size; write one like 512MB")
     return int(float(match[1]) * _UNITS[(match[2] or "").lower()])
-
-
-def parse_switch(text: str, what: str) -> bool:
-    if (is_on := _SWITCH.get(text.strip().lower())) is None:
-        raise ConfigError(f"{what} cannot be {text!r}: it takes true or false")
-    return is_on
 
 
 def _refuse_unknown_keys(services: dict[str, object]) -> None:

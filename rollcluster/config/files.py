@@ -1,10 +1,11 @@
 """Reads the settings file and the environment file."""
 
 import io
+import os
 import tomllib
 from collections import ChainMap
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from importlib.util import decode_source
 from typing import Any
 
 from rollcluster.errors import ConfigError
@@ -18,6 +19,8 @@ class Files:
 
     def __init__(self, texts: dict[str, str | None] | None = None) -> None:
         self.texts = texts or {}
+        self.read_by_root: Mapping[str, str | None] = {}  # at the start, before the change of user
+        self.warnings: list[str] = []
 
     def toml(self, path: str, *, required: bool) -> dict[str, Any]:
         try:
@@ -25,7 +28,7 @@ class Files:
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise ConfigError(f"{path} is not valid TOML: {error}") from None
 
-    def variables(self, path: str, environ: Mapping[str, str]) -> dict[str, str]:
+    def variables(self, path: str, environ: Mapping[str, str], strict: bool) -> dict[str, str]:
         """What an environment file adds. `environ` wins over it, within `${NAME}` too."""
         from dotenv import parser, variables  # 25 ms that most reloads need not pay
 
@@ -36,8 +39,11 @@ class Files:
                 written = line.original.string
                 blank_lines = written[: len(written) - len(written.lstrip())].count("\n")
                 number = line.original.line + blank_lines
-                raise ConfigError(f"{path}, line {number}: expected NAME=value; correct the line")
-            if line.key and line.key not in environ:
+                problem = f"{path}, line {number}: expected NAME=value; correct the line"
+                if strict:
+                    raise ConfigError(problem)
+                self.warnings.append(problem)
+            elif line.key and line.key not in environ:
                 parts = variables.parse_variables(line.value or "")
                 added[line.key] = "".join(part.resolve(known) for part in parts)
                 size += len(added[line.key])
@@ -45,28 +51,44 @@ class Files:
                     raise ConfigError(f"{path} gives over 1 MB, up to {line.key}; shorten it")
         return added
 
-    def remembered(self, key: str, read: Callable[[], str | None]) -> str | None:
-        if key not in self.texts:
-            self.texts[key] = read()
-        return self.texts[key]
+    def source(self, path: str) -> str:
+        """A Python file, in the encoding that it declares."""
+        return self.text(path, decode=decode_source)
 
-    def text(self, path: str, *, required: bool = True) -> str:
-        text = self.remembered(path, lambda: _read(Path(path)))
-        if text is None and required:
-            raise ConfigError(f"{Path(path).absolute()} does not exist; correct the path")
-        return text or ""
+    def pem(self, path: str) -> str:
+        """The text around its blocks may be in any encoding."""
+        return self.text(path, decode=lambda content: content.decode("latin-1"))
+
+    def text(
+        self, path: str, *, required: bool = True, decode: Callable[[bytes], str] | None = None
+    ) -> str:
+        if path not in self.texts:
+            self.texts[path] = self._read(path, decode or _decode)
+        if self.texts[path] is None and required:
+            raise ConfigError(f"{os.path.abspath(path)} does not exist; correct the path")
+        return self.texts[path] or ""
+
+    def _read(self, path: str, decode: Callable[[bytes], str]) -> str | None:
+        try:
+            with open(path, "rb") as file:
+                content = file.read(MAX_FILE_SIZE + 1)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            if isinstance(error, PermissionError) and path in self.read_by_root:
+                self.warnings.append(
+                    f"only root can read {path}, so it applies as it was at the start; "
+                    "to change it, stop the cluster and start it again"
+                )
+                return self.read_by_root[path]
+            raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+        if len(content) > MAX_FILE_SIZE:
+            raise ConfigError(f"{path} is larger than 1 MB; check that it is the right file")
+        try:
+            return decode(content)
+        except (UnicodeDecodeError, SyntaxError):
+            raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
-def _read(path: Path) -> str | None:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE_SIZE + 1)
-    except FileNotFoundError:
-        return None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    if len(text) > MAX_FILE_SIZE:
-        raise ConfigError(f"{path} is larger than 1 MB; check that it is the right file")
-    return text
+def _decode(content: bytes) -> str:
+    return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()

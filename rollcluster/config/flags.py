@@ -1,22 +1,17 @@
-"""Parses the command line of `rollcluster run`, which takes gunicorn's and uvicorn's flags too."""
+"""Parts a command line into our own flags, and the words that are for each peer's parser."""
 
 import functools
-from collections.abc import Sequence
-from typing import get_args
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from typing import NamedTuple, get_args
 
-from rollcluster.config import peers
 from rollcluster.config.fields import fields, suggest
-from rollcluster.config.options import (
-    RUN_SWITCHES,
-    Option,
-    Reading,
-    fields_by_flag,
-    is_switch,
-    read_options,
-)
+from rollcluster.config.options import RUN_SWITCHES, Option, Reading, fields_by_flag, read_options
 from rollcluster.errors import ConfigError
 
-ALIASES = {"-D": "--daemon", "-R": "--enable-stdio-inheritance", **peers.ALIASES}
+PEERS = ("gunicorn", "uvicorn")
+ALIASES = {"-D": "--daemon", "-R": "--enable-stdio-inheritance", "-n": "--name"}
+_SOURCE = "from a flag"
 # These may stand alone, so the next word is their value only if it is one of these.
 _OPTIONAL_VALUES = {
     "--preload": get_args(fields()["preload"].type),
@@ -25,44 +20,75 @@ _OPTIONAL_VALUES = {
 }
 
 
-def read_flags(words: Sequence[str], source: str) -> Reading:
-    """Not by argparse, which would take the app in `--preload app:app` for the flag's value."""
-    remaining = list(words)
-    options, apps = [], []
+class Flags(NamedTuple):
+    ours: Reading
+    theirs: dict[str, list[str]]  # by peer
+
+
+def read_flags(words: Sequence[str], command: str = "run") -> Flags:
+    return _read_own_line(list(words)) if command == "run" else _read_peers(list(words), command)
+
+
+def _read_peers(remaining: list[str], peer: str) -> Flags:
+    """All is the peer's, but for the flags that only we have, and the settings file."""
+    options, theirs = [], []
     while remaining:
         word = remaining.pop(0)
+        flag = _split(word)[0]
+        if flag in _own_flags() and (flag not in _flags_of(peer) or flag in ("-c", "--config")):
+            options.append(_own_option(word, remaining))
+        else:
+            theirs.append(word)
+    return Flags(read_options(options, _SOURCE), {peer: theirs})
+
+
+def _read_own_line(remaining: list[str]) -> Flags:
+    """Not by argparse, which would take the app in `--preload app:app` for the flag's value."""
+    options, apps = [], []
+    theirs: dict[str, list[str]] = {}
+    while remaining:
+        word = remaining.pop(0)
+        flag, value = _split(word)
         if word == "--":
             apps += remaining
             break
-        if word.startswith("-"):
-            options.append(_option(word, remaining, source))
-        else:
+        if not word.startswith("-"):
             apps.append(word)
+        elif flag in _own_flags():
+            options.append(_own_option(word, remaining))
+        else:
+            peer = _owner(flag)
+            if value is None and _flags_of(peer)[flag]:
+                value = _take_value(flag, remaining)
+            theirs.setdefault(peer, []).append(flag if value is None else f"{flag}={value}")
     if len(apps) > 1:
-        raise ConfigError(f"unknown argument {apps[1]!r} ({source}): the app is {apps[0]!r}")
-    return read_options([*options, *(Option("wsgi_app", app, app) for app in apps)], source)
+        raise ConfigError(f"unknown argument {apps[1]!r} ({_SOURCE}): the app is {apps[0]!r}")
+    ours = read_options(options, _SOURCE)
+    ours.run.update(("app", app) for app in apps)
+    return Flags(ours, theirs)
 
 
-def _option(word: str, remaining: list[str], source: str) -> Option:
+def _own_option(word: str, remaining: list[str]) -> Option:
     """Takes the value from `remaining`, if it is not in the word."""
     written, value = _split(word)
     flag = ALIASES.get(written, written)
-    if flag not in _known_flags():
-        turned_off = "--" + flag.removeprefix("--no-")
-        if turned_off in fields_by_flag() and is_switch(turned_off) and value is None:
-            return Option(turned_off, False, written)
-        raise ConfigError(f"unknown argument {written!r} ({source}): {_remedy(written)}")
-    if value is None and remaining and remaining[0].lower() in _OPTIONAL_VALUES.get(flag, ()):
-        value = remaining.pop(0)
-    if value is None and (is_switch(flag) or flag in _OPTIONAL_VALUES):
-        return Option(flag, "on" if flag == "--proxy-protocol" else True, written)
-    if is_switch(flag) and flag not in fields_by_flag():
-        raise ConfigError(f"{written} ({source}) takes no value; remove {value!r}")
-    if value is None:
-        if not remaining or _split(remaining[0])[0] in _known_flags():
-            raise ConfigError(f"{written} ({source}) needs a value; see `rollcluster run --help`")
-        value = remaining.pop(0)
-    return Option(flag, value, written)
+    is_setting = flag in fields_by_flag()
+    if value is None and (_own_flags()[flag] or flag in _OPTIONAL_VALUES):
+        value = _take_value(flag, remaining)
+    if value is not None and not is_setting:
+        raise ConfigError(f"{written} ({_SOURCE}) takes no value; remove {value!r}")
+    if not is_setting and flag.startswith("--no-"):
+        return Option(flag.replace("--no-", "--", 1), False, written)
+    return Option(flag, True if value is None else value, written)
+
+
+def _take_value(flag: str, remaining: list[str]) -> str | None:
+    if flag in _OPTIONAL_VALUES:
+        is_given = remaining and remaining[0].lower() in _OPTIONAL_VALUES[flag]
+        return remaining.pop(0) if is_given else None
+    if not remaining or remaining[0].startswith("--") or remaining[0] in _own_flags():
+        raise ConfigError(f"{flag} ({_SOURCE}) needs a value; see `rollcluster run --help`")
+    return remaining.pop(0)
 
 
 def _split(word: str) -> tuple[str, str | None]:
@@ -74,12 +100,26 @@ def _split(word: str) -> tuple[str, str | None]:
 
 
 @functools.cache
-def _known_flags() -> set[str]:
-    return {*fields_by_flag(), *RUN_SWITCHES, *ALIASES, *peers.WITH_VALUE, *peers.SWITCHES}
+def _own_flags() -> Mapping[str, bool]:
+    """Each flag, and whether it takes a value."""
+    settings = {flag: each.type is not bool for flag, each in fields_by_flag().items()}
+    turned_off = ["--no" + flag[1:] for flag, takes_value in settings.items() if not takes_value]
+    return dict.fromkeys([*RUN_SWITCHES, *ALIASES, *turned_off], False) | settings
 
 
-def _remedy(flag: str) -> str:
-    known = sorted(_known_flags())
+@functools.cache
+def _flags_of(peer: str) -> Mapping[str, bool]:
+    return dict(import_module(f"rollcluster.peers.{peer}").flags())
+
+
+def _owner(flag: str) -> str:
+    for peer in PEERS:
+        if flag in _flags_of(peer):
+            return peer
+    known = sorted({*_own_flags(), *(each for peer in PEERS for each in _flags_of(peer))})
     if longer := [each for each in known if each.startswith(flag) and len(flag) > 4]:
-        return "write it in full, as " + " or ".join(longer)
-    return suggest(flag.replace("_", "-"), known, cutoff=0.85) or "see `rollcluster run --help`"
+        remedy: str | None = "write it in full, as " + " or ".join(longer)
+    else:
+        remedy = suggest(flag.replace("_", "-"), known, cutoff=0.85)
+    remedy = remedy or "see `rollcluster run --help`"
+    raise ConfigError(f"unknown argument {flag!r} ({_SOURCE}): {remedy}")

@@ -5,15 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rollcluster.config import peers
 from rollcluster.config.fields import Field, Layer, check, fields
 from rollcluster.errors import ConfigError
+from rollcluster.peers.options import RULES, Ignored, Outcome, Refused
 
-# These say how `rollcluster run` starts, so they are not settings.
+# These say how a command starts, so they are not settings.
 RUN_SWITCHES = {
     "--factory": "APP is a function that returns the app",
     "--daemon": "Go to the background once the app is served",
-    "--capture-output": "Send what the app prints to the log file",
     "--enable-stdio-inheritance": "With --daemon, keep standard output and error",
     "--check-config": "Read the settings, import the app, and exit",
     "--print-config": "The same, and print the settings",
@@ -22,8 +21,9 @@ RUN_SWITCHES = {
 
 class Option(NamedTuple):
     flag: str
-    value: str | bool  # a switch has True, or False if it is turned off
+    value: Any  # a switch has True, or False if it is turned off
     written: str  # how the user named it
+    is_default: bool = False  # the peer would have this value anyway
 
 
 @dataclass
@@ -31,12 +31,10 @@ class Reading:
     """What one source gives."""
 
     settings: Layer = field(default_factory=dict)
-    run: dict[str, Any] = field(default_factory=dict)  # "app", "--worker-class" and RUN_SWITCHES
+    run: dict[str, Any] = field(default_factory=dict)  # "app" and RUN_SWITCHES
     notes: list[str] = field(default_factory=list)
-    variables: dict[str, str] = field(
-        default_factory=dict
-    )  # what gunicorn's file put in os.environ
-    path: list[str] = field(default_factory=list)  # and on sys.path
+    uvicorn: dict[str, Any] = field(default_factory=dict)  # keywords of uvicorn's Config
+    source: str = ""
 
 
 @functools.cache
@@ -45,15 +43,9 @@ def fields_by_flag() -> dict[str, Field]:
     return {flag: each for each in settings for flag in (each.flag, *each.aliases)}
 
 
-def is_switch(flag: str) -> bool:
-    if flag in fields_by_flag():
-        return fields_by_flag()[flag].type is bool
-    return flag in RUN_SWITCHES or flag in peers.SWITCHES
-
-
 def read_options(options: Iterable[Option], source: str) -> Reading:
     """Raises ConfigError, naming all that is refused."""
-    reading, refusals = Reading(), []
+    reading, refusals = Reading(source=source), []
     ours: Layer = {}
     translated: Layer = {}
     for option in options:
@@ -63,48 +55,34 @@ def read_options(options: Iterable[Option], source: str) -> Reading:
         match _outcome(option):
             case None:
                 _add(ours, fields_by_flag()[option.flag], option.value)
-            case peers.Ignored(reason):
+            case Ignored(reason):
                 reading.notes.append(f"{option.written} ({source}) has no effect here: {reason}")
-            case peers.Refused(remedy):
-                refusals.append(f"{_shown(option)} ({source}) is not supported: {remedy}")
+            case Refused(remedy):
+                refusals.append(f"{option.written} ({source}) is not supported: {remedy}")
             case dict(settings):
-                translated |= settings
-        if option.flag == "--worker-class":
-            reading.run["--worker-class"] = option.value
+                translated = settings | translated
     if refusals:
         raise ConfigError("\n  ".join(refusals))
-    if "app" in translated:
-        reading.run["app"] = translated.pop("app")
     if "bind" in translated:  # as in uvicorn, a socket wins over a host and a port
         ours = {name: value for name, value in ours.items() if name not in ("host", "port")}
-    if "socket_mode" in ours:
-        translated.pop("socket_mode", None)
-    reading.settings = check(ours | translated, source)
+    reading.settings = check(translated | ours, source)
     return reading
 
 
-def _outcome(option: Option) -> peers.Outcome | None:
+def _outcome(option: Option) -> Outcome | None:
     """None for a setting of ours."""
-    rule: peers.Rule
-    for table in peers.WITH_VALUE, peers.SWITCHES, peers.IN_FILE:
-        if option.flag in table:
-            rule = table[option.flag]
-            return rule(str(option.value)) if callable(rule) else rule
-    if option.flag in fields_by_flag():
+    if option.flag in fields_by_flag() and option.flag not in RULES:
         return None
-    return peers.Refused("it is newer than this rollcluster; remove it")
+    if option.is_default:
+        return {}
+    rule = RULES.get(option.flag, Refused("it is newer than this rollcluster; remove it"))
+    return rule(option.value) if callable(rule) else rule
 
 
-def _add(layer: Layer, setting: Field, value: str | bool) -> None:
+def _add(layer: Layer, setting: Field, value: Any) -> None:
     if setting.is_list:
-        layer.setdefault(setting.name, []).append(value)
-    elif setting.name == "preload" and value is True:
-        layer[setting.name] = "always"
+        layer.setdefault(setting.name, []).extend([value] if isinstance(value, str) else value)
+    elif setting.name == "preload" and isinstance(value, bool):
+        layer[setting.name] = "always" if value else "never"
     else:
         layer[setting.name] = value
-
-
-def _shown(option: Option) -> str:
-    """With its value, if that is what is refused. Other values may be secrets."""
-    is_by_value = callable(peers.WITH_VALUE.get(option.flag)) and option.value is not True
-    return f"{option.written} {option.value}" if is_by_value else option.written

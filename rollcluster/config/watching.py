@@ -4,6 +4,7 @@ import os
 import re
 from fnmatch import fnmatch
 from pathlib import PurePath
+from typing import Any
 
 import watchfiles
 
@@ -22,7 +23,15 @@ class Watched:
         self._excluded = settings.reload_exclude
         named = [DEFAULT_FILE, settings.config, settings.env_file, settings.log_config]
         self._named = {self._absolute(path) for path in named if path}
-        self._sources = [self._absolute(path) for path in settings.reload_dir] or [directory]
+        self._sources = [self._absolute(path) for path in settings.reload_dir] or _importable(
+            directory, settings
+        )
+        self.options: dict[str, Any] = {  # for watchfiles
+            "watch_filter": self,
+            "force_polling": settings.reload_engine == "poll" or None,
+            "step": max(round(settings.reload_delay * 1000), 1),
+            "ignore_permission_denied": True,
+        }
         homes = [_home(self._absolute(each)) for each in self._included if each[0] not in "*?["]
         self.directories = [*self._sources, *filter(os.path.isdir, homes)]
 
@@ -46,6 +55,14 @@ class Watched:
 
     def _absolute(self, path: str) -> str:
         return os.path.normpath(os.path.join(self._directory, path))
+
+
+def _importable(directory: str, settings: Settings) -> list[str]:
+    """The app's directory, and those outside it that the app was told to import from."""
+    entries = [*settings.pythonpath, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    paths = dict.fromkeys(os.path.normpath(os.path.join(directory, entry)) for entry in entries)
+    outside = [path for path in paths if not PurePath(path).is_relative_to(directory)]
+    return [directory, *filter(os.path.isdir, outside)]
 
 
 def _home(pattern: str) -> str:

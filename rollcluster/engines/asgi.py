@@ -10,7 +10,7 @@ from typing import Any
 from rollcluster.app import steering
 from rollcluster.engines.base import HttpEngine
 from rollcluster.engines.limits import BODY_TOO_LARGE, OVERLOADED, Limits, Refusal
-from rollcluster.logs.handler import log_access
+from rollcluster.engines.reporting import AsgiExchange, AsgiReporter, target_of
 from rollcluster.wire.messages import Origin
 
 Event = MutableMapping[str, Any]
@@ -37,7 +37,7 @@ class Front:
         self._has_optional_limits = bool(
             self._limits.checks_head or settings.limit_concurrency or settings.max_queue_wait
         )
-        self._logs_access = engine.logs_access
+        self.reporter = AsgiReporter(settings)
         routes = steering.routes(settings)
         self._routes = {settings.root_path + path: action for path, action in routes.items()}
         self._control_threads = ThreadPoolExecutor(steering.MAX_WAITING + 1, "rollcluster-control")
@@ -58,30 +58,42 @@ class Front:
             app = partial(_refuse, refusal)
         status = 500  # what the engine answers if the app does not
         answered = 0.0  # the app may run on, with background tasks
+        exchange = AsgiExchange(self.reporter, scope) if self.reporter.is_on else None
 
         async def send_and_note(event: Event) -> None:
             nonlocal status, answered
             if "status" in event:
                 status = event["status"]
-                if "headers" not in event:  # optional in ASGI, but not to granian
-                    event = {**event, "headers": []}
-            elif not event.get("more_body"):
-                answered = monotonic()
+                if exchange:
+                    exchange.headers = list(event.get("headers", ()))  # it may be an iterator
+                    event = {**event, "headers": exchange.headers}
+            else:
+                body = event.get("body", b"")
+                if type(body) is not bytes:  # the app could reuse it while it is queued
+                    event = {**event, "body": bytes(body)}
+                if exchange:
+                    exchange.sent += len(body)
+                if event.get("more_body"):
+                    self._activity.mark_stream(slot)
+                else:
+                    answered = monotonic()
             await send(event)
 
         began = monotonic()
         slot = self._activity.begin(scope["method"].encode(), scope["raw_path"], began)
         has_raised = True
         try:
+            if exchange:
+                exchange.begin()
             await app(scope, receive, send_and_note)
             has_raised = False
         finally:
             seconds = (answered or monotonic()) - began
             self._activity.end(slot, seconds)
             if status >= 500 or (has_raised and not answered):
-                self._activity.count_error()
-            if self._logs_access:
-                _log(scope, status, seconds)
+                self._activity.count_error(scope["method"].encode(), scope["raw_path"])
+            if exchange:
+                exchange.end(status, seconds)
         return None
 
     def _read_headers(self, scope: Event) -> App:
@@ -107,7 +119,7 @@ class Front:
                 return OVERLOADED
         if 0 < settings.limit_concurrency < self._concurrency():
             return OVERLOADED
-        length = len(scope["method"]) + len(_target(scope)) - len(settings.root_path)
+        length = len(scope["method"]) + len(target_of(scope)) - len(settings.root_path)
         return self._limits.check_head(length, scope["headers"])
 
     async def _serve_chunked(self, scope: Event, receive: Receive, send: Send) -> None:
@@ -172,16 +184,5 @@ def _apply_forwarding(scope: Event, engine: HttpEngine) -> None:
             scheme := engine.proxies.scheme(value.decode("latin-1"))
         ):
             scope["scheme"] = scheme if scope["type"] == "http" else scheme.replace("http", "ws")
-    if client := engine.proxies.client_and_port(",".join(hops)):
+    if client := engine.proxies.client_and_port(",".join(hops), believes_any=True):
         scope["client"] = client
-
-
-def _target(scope: Event) -> bytes:
-    path: bytes = scope["raw_path"]
-    query: bytes = scope["query_string"]
-    return path + b"?" + query if query else path
-
-
-def _log(scope: Event, status: int, seconds: float) -> None:
-    client = scope["client"][0] if scope["client"] else ""
-    log_access(client, scope["method"], _target(scope).decode("latin-1"), status, seconds)

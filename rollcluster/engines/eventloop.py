@@ -1,10 +1,12 @@
 """Chooses the event loop that an ASGI app runs on, and ends what is left on a loop."""
 
 import asyncio
+import pkgutil
 import time
 from collections.abc import Collection
 from typing import Any
 
+from rollcluster.errors import ConfigError
 from rollcluster.settings import Settings
 
 _LEAST_CANCEL_WAIT = 1.0
@@ -38,11 +40,19 @@ async def cancel_tasks(tasks: Collection[asyncio.Task[Any]], deadline: float) ->
 
 
 def _new_loop(settings: Settings) -> asyncio.AbstractEventLoop:
-    if settings.loop == "asyncio":
+    name = settings.loop.lower()
+    if name in ("asyncio", "none"):
         return asyncio.new_event_loop()
-    import uvloop  # only ASGI needs it
-
-    return uvloop.new_event_loop()
+    factory = {"auto": "uvloop", "uvloop": "uvloop", "zuvloop": "zuvloop"}.get(name)
+    try:
+        new_loop = pkgutil.resolve_name(f"{factory}:new_event_loop" if factory else settings.loop)
+        loop: asyncio.AbstractEventLoop = new_loop()
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"cannot make the loop {settings.loop!r}: {error}; "
+            "give asyncio, uvloop, or MODULE:FUNCTION that returns a loop"
+        ) from None
+    return loop
 
 
 def _time_left(deadline: float) -> float:

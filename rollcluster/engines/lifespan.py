@@ -7,12 +7,13 @@ from typing import Any
 from rollcluster.common import process
 from rollcluster.engines.asgi import Event
 from rollcluster.errors import AppError
+from rollcluster.peers.active import peers
 
 log = logging.getLogger("rollcluster")
 
 
 class Lifespan:
-    """Unlike the engines' own, this tells a startup that failed from an app that has none."""
+    """Unlike uvicorn's own, this says why a startup has failed, for the master's report."""
 
     def __init__(self, app: Any, mode: str) -> None:
         self.state: dict[str, Any] = {}
@@ -29,16 +30,19 @@ class Lifespan:
         reply = await self._ask("startup")
         if isinstance(reply, BaseException):
             # Starlette has no middleware stack if building it is what failed.
-            took_part = self._events.empty() or getattr(self._app, "middleware_stack", 1) is None
-            if took_part or self._mode == "on":
-                reason = f"lifespan startup raised {process.summary(reply)}"
-                remedy = "(if the app has no lifespan, set lifespan to off)"
-                raise AppError(f"{reason} {remedy}", process.users_traceback(reply))
+            is_broken = getattr(self._app, "middleware_stack", 1) is None
+            reason = f"lifespan startup raised {process.summary(reply)}"
+            if is_broken or self._mode == "on":
+                raise AppError(reason, process.users_traceback(reply))
+            if self._events.empty():  # ASGI's spec has us go on, but this one did look at the event
+                log.warning("%s, so the app is served without; `--lifespan on` refuses it", reason)
         elif reply and reply["type"] == "lifespan.startup.failed":
             details = reply.get("message", "").strip()
             last_line = details.rpartition("\n")[2] or "no reason given"
             raise AppError(f"lifespan startup failed: {last_line}", details)
         elif reply and reply["type"] == "lifespan.startup.complete":
+            if peers.writes_log:  # scripts and test harnesses wait for these words
+                logging.getLogger("uvicorn.error").info("Application startup complete.")
             return
         self._task.cancel()
         self._task = None

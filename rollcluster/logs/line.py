@@ -10,6 +10,9 @@ if TYPE_CHECKING:
 Line = dict[str, "Any"]  # time, level, cluster, worker, generation, pid, logger and message
 
 ACCESS = "rollcluster.access"  # the logger of the access log
+# Among a record's fields, these tell the writer what to do with it.
+AS_WRITTEN = "_as_written"  # as text, it gets no prefix
+INDEX_ONLY = "_index_only"  # a peer's handler has written it
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 _COLOURS = {"warning": 33, "error": 31, "critical": 31}

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 
 from rollcluster.errors import ConfigError
 from rollcluster.logs.index import LogIndex
-from rollcluster.logs.line import ACCESS, Line, as_text
+from rollcluster.logs.line import ACCESS, AS_WRITTEN, INDEX_ONLY, Line, as_text
 from rollcluster.settings import MB, Settings
 from rollcluster.wire.channel import wait_for
 from rollcluster.wire.messages import Logged
@@ -37,6 +37,7 @@ class Output:
     def __init__(self, path: str | None, standard_fd: int, opener: Opener) -> None:
         self._path = os.path.abspath(path) if path and path != "-" else None
         self.fd = standard_fd
+        self._captures_output = False
         if self._path:
             try:
                 self.fd = opener(self._path)
@@ -45,12 +46,20 @@ class Output:
                     f"cannot write the log {self._path}: {error.strerror}; choose another path"
                 ) from None
 
+    def capture_output(self) -> None:
+        """Make it standard output and error too, which templates inherit."""
+        self._captures_output = True
+        for fd in (1, 2) if self._path else ():
+            os.dup2(self.fd, fd)
+
     def reopen(self) -> None:
         """The number stays, since a restart hands it over."""
         if self._path:
             fresh = open_log(self._path)
             os.dup2(fresh, self.fd, inheritable=False)
             os.close(fresh)
+            if self._captures_output:
+                self.capture_output()
 
     def write(self, lines: list[str]) -> None:
         data = memoryview("".join(lines).encode(errors="backslashreplace"))
@@ -69,6 +78,8 @@ class LogWriter(logging.Handler):
         self._generation = 0
         self._json = settings.log_format == "json"
         self._main = self._access = Output(settings.log_file, 2, opener)
+        if settings.capture_output:
+            self._main.capture_output()
         if settings.access_logfile:
             self._access = Output(settings.access_logfile, 1, opener)
         self._colour = os.isatty(self._main.fd) and "NO_COLOR" not in os.environ
@@ -116,6 +127,12 @@ class LogWriter(logging.Handler):
     def reopen(self) -> None:
         self._queue.put(_REOPEN)
 
+    def flush(self) -> None:
+        """Wait until what is queued has been written."""
+        if self._thread.is_alive():
+            self._queue.put(written := threading.Event())
+            written.wait(_FINISH_TIMEOUT)
+
     def finish(self) -> None:
         self._queue.put(_CLOSE)
         self._thread.join(_FINISH_TIMEOUT)
@@ -133,6 +150,8 @@ class LogWriter(logging.Handler):
             self._written += sum(len(line["message"]) + _LINE_OVERHEAD for _, line in lines)
             if batch[-1] is _CLOSE:
                 return
+            if isinstance(batch[-1], threading.Event):
+                batch[-1].set()
             if batch[-1] is _REOPEN:
                 for output in {self._main, self._access}:
                     try:
@@ -146,6 +165,8 @@ class LogWriter(logging.Handler):
     def _write_lines(self, lines: list[tuple[int, Line]]) -> None:
         texts: dict[Output, list[str]] = {}
         for _, line in lines:
+            if line.pop(INDEX_ONLY, False):
+                continue
             output = self._access if line["logger"] == ACCESS else self._main
             texts.setdefault(output, []).append(self._render(line, output) + "\n")
         for output, batch in texts.items():
@@ -157,6 +178,9 @@ class LogWriter(logging.Handler):
                 self._main.write([f"cannot index the log: {error}\n"])
 
     def _render(self, line: Line, output: Output) -> str:
+        is_as_written = line.pop(AS_WRITTEN, False)
+        if is_as_written and not self._json:
+            return str(line["message"])
         if not self._json:
             return as_text(line, self._colour and output is self._main)
         stamp = datetime.fromtimestamp(line["time"], UTC).isoformat(timespec="milliseconds")

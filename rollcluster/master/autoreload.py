@@ -14,7 +14,5 @@ async def reload_on_change(
     from rollcluster.config.watching import Watched
 
     watched = Watched(directory, settings)
-    async for _ in watchfiles.awatch(
-        *watched.directories, watch_filter=watched, stop_event=stop, ignore_permission_denied=True
-    ):
+    async for _ in watchfiles.awatch(*watched.directories, stop_event=stop, **watched.options):
         reload()

@@ -21,6 +21,8 @@ def hold_signals() -> None:
 
 
 def handle_signals(supervisor: Supervisor, shutdown: Shutdown, log_writer: LogWriter) -> None:
+    was_upgraded = False
+
     def stop_quickly() -> None:
         shutdown.request_at_once()
         supervisor.hurry()
@@ -34,13 +36,26 @@ def handle_signals(supervisor: Supervisor, shutdown: Shutdown, log_writer: LogWr
     def scale_by(change: int) -> None:
         supervisor.scale(WEB, supervisor.size(WEB) + change)
 
+    def upgrade() -> None:
+        nonlocal was_upgraded
+        was_upgraded = True
+        supervisor.reload()
+
+    def warn_of_upgrade() -> None:
+        if was_upgraded:  # or else a terminal has changed its size
+            log.warning(
+                "SIGUSR2 has reloaded the app in place, and there is no second master: SIGTERM to "
+                "this one would stop the site; deploy with `rollcluster reload` or SIGHUP alone"
+            )
+
     handlers: dict[signal.Signals, Callable[[], object]] = {
         signal.SIGTERM: shutdown.request,
         signal.SIGINT: interrupt,
         signal.SIGQUIT: stop_quickly,
         signal.SIGHUP: supervisor.reload,
-        signal.SIGUSR2: supervisor.reload,
+        signal.SIGUSR2: upgrade,
         signal.SIGUSR1: log_writer.reopen,
+        signal.SIGWINCH: warn_of_upgrade,
         signal.SIGTTIN: lambda: scale_by(+1),
         signal.SIGTTOU: lambda: scale_by(-1),
     }

@@ -27,7 +27,8 @@ def prove_fit(engine: HttpEngine) -> None:
         asked = f"health check GET {settings.health_path} (Host: {settings.health_host})"
         status = _get(engine, settings.health_path, asked)
         if not 200 <= status < 300:
-            raise AppError(f"{asked} answered {status}, not 2xx")
+            hint = "; if the app allows only some hosts, set health_host to one" * (status == 400)
+            raise AppError(f"{asked} answered {status}, not 2xx{hint}")
     # An engine counts a request a moment after its client has the answer.
     deadline = time.monotonic() + _SETTLING_TIME
     while engine.activity.running() and time.monotonic() < deadline:
@@ -41,8 +42,9 @@ def _get(engine: HttpEngine, path: str, asked: str) -> int:
     try:
         status, location = _exchange(engine, path, headers)
         if 300 <= status < 400 and location.startswith("https://"):
+            secure = {"X-Forwarded-Proto": "https", **engine.proxies.secure_headers}
             with engine.proxies.trusting_all():  # nobody else can reach this worker yet
-                status, _ = _exchange(engine, path, {**headers, "X-Forwarded-Proto": "https"})
+                status, _ = _exchange(engine, path, headers | secure)
     except (OSError, http.client.HTTPException) as error:
         raise AppError(f"{asked} got no answer: {error!r}") from None
     return status

@@ -5,61 +5,32 @@ import os
 import shlex
 import signal
 import socket
+from types import SimpleNamespace
 
 import psutil
 import pytest
-import uvicorn
-from gunicorn.config import KNOWN_SETTINGS
 
-from rollcluster.config import peers
+from rollcluster.config.apart import apart
 from rollcluster.config.files import Files
-from rollcluster.config.flags import read_flags
-from rollcluster.config.load import check, load, load_command, with_command
+from rollcluster.config.line import read_line
+from rollcluster.config.load import check, load
 from rollcluster.config.watching import Watched
 from rollcluster.errors import ConfigError
 from tests.support.site import Connection, UnixConnection, free_port, is_alive, until
 
-SAMPLES = {"--env": "A=1", "--root-path": "/a", "--umask": "007", "--forwarded-allow-ips": "*"}
-SAMPLES |= {"--log-level": "info", "--worker-class": "sync", "--keep-alive": "0"}
-
 
 @pytest.fixture
 def typed(tmp_path, monkeypatch):
+    """Reads a line as its command does, and then as a template does."""
     monkeypatch.chdir(tmp_path)
 
-    def typed(line="", read=load, **environ):
-        given = with_command(read_flags(shlex.split(line), "from a flag"), str(tmp_path))
-        return read(given, environ, Files())
+    def typed(line="", command="run", **environ):
+        read = apart(lambda: read_line(command, shlex.split(line), str(tmp_path)), environ)
+        loaded = load(read.given, environ, Files())
+        assert loaded.settings == read.settings
+        return SimpleNamespace(app=read.app, **loaded._asdict())
 
     return typed
-
-
-def peers_flags():
-    for setting in KNOWN_SETTINGS:
-        for flag in setting.cli or ():
-            is_switch = setting.action in ("store_true", "store_const")
-            value = SAMPLES.get(setting.cli[-1], "auto" if setting.default == "auto" else "1")
-            yield [flag] if is_switch else [flag, value]
-    for option in uvicorn.main.params[1:]:
-        for flag in {*option.opts, *option.secondary_opts} - {"--version"}:
-            value = SAMPLES.get(flag, "auto" if option.default == "auto" else "1")
-            yield [flag] if option.is_flag else [flag, value]
-
-
-def test_every_option_of_both_peers_is_known():
-    refusals = []
-    for words in peers_flags():
-        try:
-            reading = read_flags([*words, "app:app"], "from a flag")
-        except ConfigError as error:
-            refusals.append(str(error))
-        else:
-            assert reading.run["app"] == "app:app", words
-            assert len(reading.notes) <= 1
-    assert refusals
-    assert [text for text in refusals if " is not supported: " not in text or "newer" in text] == []
-    assert {each.name for each in KNOWN_SETTINGS if not each.cli} <= peers.IN_FILE.keys()
-    assert {each.name for each in uvicorn.main.params} - {"version"} <= {*peers.UVICORN_OPTIONS}
 
 
 @pytest.mark.parametrize(
@@ -80,6 +51,11 @@ def test_every_option_of_both_peers_is_known():
         ("-k uvicorn.workers.UvicornWorker --threads 8", {"threads": 1}),
         ("-k uvicorn_worker.UvicornH11Worker --threads 8", {"threads": 1}),
         ("-k gthread --threads 8", {"threads": 8}),
+        (
+            "--umask 0 --protocol http --ssl-cert-reqs 2",
+            {"socket_mode": "777", "cert_reqs": "required"},
+        ),
+        ("--header a:b,c --header 'd: e'", {"header": ("a:b,c", "d: e")}),
     ],
 )
 def test_flags_become_settings(typed, line, expected):
@@ -90,9 +66,12 @@ def test_flags_become_settings(typed, line, expected):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("-k gevent", "-k gevent .* give --threads"),
-        ("--cert-reqs 2 --header a:b", "(?s)client certificates.*middleware"),
-        ("--ssl-keyfile-password hunter2", r"^--ssl-keyfile-password \(from a flag\) is not"),
+        ("-k eventlet", "eventlet is not supported.* give --threads"),
+        ("-k tornado", "tornado is not supported.* remove it"),
+        ("--protocol uwsgi --strip-header-spaces", "(?s)proxy_pass.*correct the client"),
+        ("--header 'a b:c'", "it takes Name:value"),
+        ("--ws-max-queue many", "'many' is not a valid integer"),
+        ("--engine granian", "--stream-uploads"),
         ("-e hunter2", r"^raw_env \(from a flag\): it takes NAME=value"),
         ("--proxy-protocol app:app", "send X-Forwarded-For"),
         ("--max-request 5", "in full, as --max-requests or --max-requests-jitter"),
@@ -108,14 +87,14 @@ def test_a_refusal_gives_the_remedy(typed, line, message):
 
 
 def test_a_peers_name_as_a_keyword_gets_its_own_advice():
-    for name, advice in ("worker_connections", "remove it"), ("loglevel", "called log_level"):
+    for name, advice in ("http_parser", "remove it"), ("loglevel", "called log_level"):
         with pytest.raises(ConfigError, match=advice):
             check({name: "1"}, "given")
 
 
 def test_the_peers_variables_rank_below_ours_and_are_named_in_the_log(typed):
     environ = {
-        "GUNICORN_CMD_ARGS": "--workers=3 --timeout 9 --threads 2 --worker-tmp-dir '/dev/shm'",
+        "GUNICORN_CMD_ARGS": "--workers=3 --timeout 9 --threads 2 --http-parser 'fast'",
         "UVICORN_HOST": "::1",
         "UVICORN_PORT": "tcp://10.0.0.1:80",
         "UVICORN_PROXY_HEADERS": "false",
@@ -131,10 +110,10 @@ def test_the_peers_variables_rank_below_ours_and_are_named_in_the_log(typed):
     assert settings.reload_include == ("*.html", "*.css")
     assert [note.partition(":")[0] for note in loaded.notes] == [
         "settings from UVICORN_ variables",
-        "--worker-tmp-dir (from GUNICORN_CMD_ARGS) has no effect here",
+        "--http-parser (from GUNICORN_CMD_ARGS) has no effect here",
         "settings from GUNICORN_CMD_ARGS",
     ]
-    assert typed(read=load_command, **environ).run["app"] == "shop:app"
+    assert loaded.app == "shop:app"
     assert load({}, environ, Files()).settings.threads == 1  # as under start()
 
 
@@ -142,34 +121,59 @@ def test_gunicorns_file_follows_the_rules_for_its_flags(typed, tmp_path):
     (tmp_path / "rollcluster.toml").write_text("workers = 9\nmax_age = 5")
     (tmp_path / ".env").write_text("THREADS=3")
     (tmp_path / "gunicorn.conf.py").write_text(
-        "import os, sys\n"
+        "import os\n"
         "host = 'a variable of its own'; print('hello'); os.environ['A'] = 'a'\n"
-        "sys.path.append('lib'); bind = ['unix:a', ':1']; workers = 1; keepalive = 2\n"
+        "bind = ['unix:a', ':1']; workers = 1; keepalive = 2\n"
         "threads = int(os.environ['THREADS']); timeout = 5; preload_app = True; errorlog = '-'\n"
         "daemon = False; umask = 0; user = None; cert_reqs = 0; max_requests_jitter = 5\n"
         "raw_env = ['B=b']; group = 0; sendfile = True\n"
     )
     assert "gunicorn.conf.py is here, but is not read" in typed().warnings[0]
-    settings, variables, path, notes, warnings = typed("-c gunicorn.conf.py -t 7 --env-file .env")
+    loaded = typed("-c gunicorn.conf.py -t 7 --env-file .env")
+    settings = loaded.settings
     assert (settings.bind, settings.workers, settings.threads) == (("unix:a", ":1"), 1, 3)
     assert (settings.keep_alive, settings.timeout, settings.max_age) == (2, 7, 5)
     assert (settings.preload, settings.socket_mode, settings.user) == ("always", "660", None)
-    assert (variables, path) == ({"A": "a", "B": "b", "THREADS": "3"}, [str(tmp_path / "lib")])
-    assert [note.split()[0] for note in notes] == ["max_requests_jitter", "gunicorn.conf.py"]
-    assert warnings == []
+    assert loaded.variables == {"A": "a", "B": "b", "THREADS": "3"}
+    assert loaded.notes == loaded.warnings == []
+
+
+def test_the_three_commands_differ_only_in_their_defaults(typed, tmp_path):
+    def summary(command, line="", **environ):
+        found = typed(f"app:app {line}", command, **environ).settings
+        return found.workers, found.bind[0], found.control_path, found.access_log, found.timeout
+
+    assert summary("run", PORT="1") == (None, "0.0.0.0:1", "/reload", False, 30)
+    assert summary("gunicorn", PORT="1", UVICORN_WORKERS="5") == (1, "0.0.0.0:1", "off", False, 30)
+    assert summary("uvicorn", PORT="1", GUNICORN_CMD_ARGS="-w5")[:2] == (1, "127.0.0.1:8000")
+    assert summary("uvicorn", WEB_CONCURRENCY="3") == (3, "127.0.0.1:8000", "off", True, 0)
+    assert summary("uvicorn", "--reload --workers 3")[0] == 1
+    (tmp_path / "rollcluster.toml").write_text("workers = 9\ncontrol_path = '/r'\ntimeout = 4")
+    (tmp_path / "gunicorn.conf.py").write_text("timeout = 5")
+    for command, timeout in ("run", 4), ("gunicorn", 5), ("uvicorn", 4):
+        expected = 9, "127.0.0.1:2", "/r", True, timeout
+        assert summary(command, "--port 2 --access-log --canary 1") == expected
+    assert summary("gunicorn", "--time 6", ROLLCLUSTER_TIMEOUT="7")[4] == 6  # abbreviated
+
+
+def test_the_environment_file_is_the_apps_own(typed, tmp_path):
+    (tmp_path / ".env").write_text("PORT=5432\nUVICORN_HOST=::\nnot a line\nWEB_CONCURRENCY=2")
+    loaded = typed("app:app --env-file .env", "uvicorn")
+    assert (loaded.settings.bind, loaded.settings.workers) == (("127.0.0.1:8000",), 2)
+    assert loaded.warnings == [".env, line 3: expected NAME=value; correct the line"]
+    (tmp_path / ".env").write_text("PORT=5432\nUVICORN_HOST=::")
+    assert typed("--env-file .env").settings.bind == ("127.0.0.1:8000",)
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (
-            "def post_fork(a, b): pass\ndef when_ready(a): pass\nworker_class = 'gevent'",
-            "(?s)worker_class gevent.*when_ready .*singleton.*post_fork .*on_worker_start",
-        ),
+        ("protocol = 'uwsgi'", r"protocol \(in conf.py\) is not supported"),
+        ("import os; os._exit(0)", "ended the process"),
         ("\n1 / 0", r"ZeroDivisionError: division by zero \(line 2\)"),
         ("workers = 'many'", "'many' for workers"),
     ],
-    ids=["hooks", "raises", "invalid"],
+    ids=["refused", "exits", "raises", "invalid"],
 )
 def test_a_bad_gunicorn_file_is_refused(typed, tmp_path, text, message):
     (tmp_path / "conf.py").write_text(text)
@@ -185,7 +189,7 @@ def test_a_gunicorn_file_runs_outside_the_master_and_again_at_each_reload(site):
             import os
             open(os.environ["NOTES"] + "/readers", "a").write(f"{{os.getpid()}}\\n")
             chdir, wsgi_app, pythonpath = "src", "probe:wsgi", "../lib"
-            bind, workers, worker_connections = "127.0.0.1:0", 1, 5
+            bind, workers, http_parser = "127.0.0.1:0", 1, "fast"
             raw_env, logconfig_json = ["COLOUR={colour}"], "../logging.json"
             """,
         )
@@ -199,7 +203,7 @@ def test_a_gunicorn_file_runs_outside_the_master_and_again_at_each_reload(site):
     cluster = site.run("", "-c", "deploy/gunicorn.py", "--preload=never", workers=None, bind=None)
     assert cluster.eval("shade.COLOUR") == "red"
     assert "hello" in (site.path / "shop.log").read_text()
-    assert cluster.log.count("worker_connections (in deploy/gunicorn.py) has no effect") == 1
+    assert cluster.log.count("http_parser (in deploy/gunicorn.py) has no effect") == 1
 
     write_file("tan")
     (first,) = cluster.pids()

@@ -51,7 +51,7 @@ def test_websockets(site):
 
 
 def test_limits(site):
-    limits.test_a_request_past_a_limit_is_refused_and_keep_alive_may_be_off(site, "asgi", "auto")
+    limits.test_a_request_past_a_limit_is_refused_and_keep_alive_may_be_off(site)
 
 
 def test_settings(site):

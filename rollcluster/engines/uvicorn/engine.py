@@ -1,10 +1,12 @@
 """ASGI on uvicorn's protocols. We run the loop ourselves, so that connections can come and go."""
 
 import asyncio
+import contextvars
 import math
 import os
 import select
 import socket
+import ssl
 import sys
 import time
 from collections.abc import Callable, Coroutine, Sequence
@@ -17,10 +19,12 @@ from typing import Any
 import uvicorn.lifespan.off
 import uvicorn.protocols.websockets.auto  # noqa: F401
 from uvicorn.config import Config
+from uvicorn.importer import ImportFromStringError
 from uvicorn.server import ServerState
 
 from rollcluster.common.descriptors import open_socket
-from rollcluster.engines.asgi import Front
+from rollcluster.engines import tls
+from rollcluster.engines.asgi import App, Front
 from rollcluster.engines.backlog import StopQueue
 from rollcluster.engines.base import (
     HEAD_TIMEOUT,
@@ -31,18 +35,19 @@ from rollcluster.engines.base import (
 )
 from rollcluster.engines.limits import Limits
 from rollcluster.engines.looping import LoopEngine
-from rollcluster.engines.uvicorn.protocol import (
-    HttpProtocol,
-    TimedHttpProtocol,
-    check_private_names,
-)
-from rollcluster.engines.uvicorn.transport import HeldHeads
+from rollcluster.engines.reporting import added_headers
+from rollcluster.engines.uvicorn.protocol import HttpProtocol, check_private_names, extend
 from rollcluster.errors import ConfigError
+from rollcluster.peers.active import peers
 from rollcluster.settings import Settings
 from rollcluster.wire.channel import close_all, wait_for
 from rollcluster.wire.messages import StatusReport
 
 HANDSHAKE_TIMEOUT = 10
+_PROTOCOL_OPTIONS = {
+    *("http", "h11_max_incomplete_event_size", "limit_connection_max_age"),
+    *("ws", "ws_max_queue", "reset_contextvars"),
+}
 
 
 class UvicornEngine(MovingEngine, LoopEngine):
@@ -58,35 +63,24 @@ class UvicornEngine(MovingEngine, LoopEngine):
                 "uvicorn cannot tell how long a request has waited on a unix socket; "
                 "remove max_queue_wait, or bind to TCP"
             )
-        self.config = Config(
-            Front(self, self._concurrency).serve,
-            interface="asgi3",
-            http="httptools",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            workers=1,
-            root_path=settings.root_path,
-            server_header=settings.server_header,
-            ws_max_size=settings.ws_max_size or sys.maxsize,
-            ws_ping_interval=settings.ws_ping_interval or None,
-            ws_ping_timeout=settings.ws_ping_timeout or None,
-            ws_per_message_deflate=settings.ws_per_message_deflate,
-        )
-        self.config.load()
+        self.secure = tls.prepared()
+        self.front = Front(self, lambda: len(self.tasks))
+        self.config = _load_config(self.front.serve, settings)
+        if peers.uvicorn.get("reset_contextvars"):
+            self.context = contextvars.Context()
         self.state = ServerState()
         self.tasks = self.state.tasks
         self.limits = Limits(settings)
-        self.held_heads = HeldHeads(self.loop)
         self.quota: float = 0  # connections still to release
-        kind = TimedHttpProtocol if settings.max_queue_wait else HttpProtocol
+        kind = extend(self.config.http_protocol_class)
+        self._can_move = kind.can_move and not self.tls
         self._new_protocol = partial(kind, self)
         self._arriving: dict[HttpProtocol, float] = {}  # accepted, but not yet in `state`
         self._paused: set[HttpProtocol] = set()
         self._leaving = False
         self._stop_queue: StopQueue | None = None
         self._servers: list[asyncio.Server] = []
+        self._tls_served: ssl.SSLContext | None = None
         self._adoptions: set[asyncio.Task[None]] = set()
         self._sweep()
 
@@ -110,7 +104,7 @@ class UvicornEngine(MovingEngine, LoopEngine):
         self.loop.call_soon_threadsafe(self._take_up, open_socket(connection.fd), protocol, None)
 
     def tick(self) -> StatusReport:
-        return self.call_on_loop(self._tick)
+        return self.await_on_loop(self._tick())
 
     def cut_connections(self) -> None:
         for websocket in self.websockets():
@@ -125,6 +119,26 @@ class UvicornEngine(MovingEngine, LoopEngine):
         self._arriving.pop(protocol, None)
         if self._leaving:
             self.loop.call_soon(self.see_off, protocol)
+
+    def admit(self, protocol: HttpProtocol, start: bytes | memoryview) -> bool:
+        """Count a request towards max_requests, or past that pass it on with its connection."""
+        if (
+            self.limit.is_reached
+            and protocol.is_movable
+            and protocol.is_idle
+            and not self._stop_queue
+        ):
+            self.on_release(protocol.release()._replace(received=bytes(start)))
+            return False
+        self.limit.count_request()
+        self.limit.check(
+            0 if self._can_move else len(self.state.connections), self._withdraw_others
+        )
+        return True
+
+    def _withdraw_others(self) -> None:
+        """The connection whose request is being admitted still looks idle, and must stay."""
+        self.loop.call_soon(self._withdraw)
 
     def start_request(self, request: Coroutine[Any, Any, None]) -> None:
         task = self.loop.create_task(request, context=self.context.copy())
@@ -155,23 +169,37 @@ class UvicornEngine(MovingEngine, LoopEngine):
         return [each for each in self.state.connections if not isinstance(each, HttpProtocol)]
 
     async def _accept(self) -> None:
+        if self.limit.is_reached:
+            return
         self._leaving, self.quota = False, 0
         for protocol in list(self._paused):
             self._resume(protocol)
+        await self._listen()
+
+    async def _listen(self) -> None:
+        """Also in place of servers with an old certificate. The sockets keep their queues."""
+        self._close_servers()
+        self._tls_served = self._tls_context()
         for listener in self.listeners:
             server = await self.loop.create_server(
                 self._new_protocol,
                 sock=open_socket(os.dup(listener.fileno())),
                 backlog=self.settings.backlog,
-                ssl=self.tls,
+                ssl=self._tls_served,
                 ssl_handshake_timeout=HANDSHAKE_TIMEOUT if self.tls else None,
                 ssl_shutdown_timeout=1 if self.tls else None,
             )
             self._servers.append(server)
 
-    def _withdraw(self) -> None:
+    def _tls_context(self) -> ssl.SSLContext | None:
+        return self.secure.context if self.secure else None
+
+    def _close_servers(self) -> None:
         while self._servers:
             self._servers.pop().close()
+
+    def _withdraw(self) -> None:
+        self._close_servers()
         self._leaving = True
         self._shed(math.inf)
 
@@ -191,7 +219,7 @@ class UvicornEngine(MovingEngine, LoopEngine):
     def _take_queued(self, queue: StopQueue) -> None:
         """One for each turn of the loop, so that a loop that is often blocked takes fewer."""
         try:
-            self._take_up(open_socket(queue.take()), self._new_protocol, self.tls)
+            self._take_up(open_socket(queue.take()), self._new_protocol, self._tls_context())
         except EOFError:
             self.loop.remove_reader(queue.fileno())
         except OSError:  # another worker was first, or the client has left
@@ -213,19 +241,23 @@ class UvicornEngine(MovingEngine, LoopEngine):
             if not protocol.transport.is_closing():
                 protocol.transport.resume_reading()
 
-    def _take_up(self, sock: socket.socket, protocol: Callable[[], HttpProtocol], tls: Any) -> None:
+    def _take_up(
+        self,
+        sock: socket.socket,
+        protocol: Callable[[], HttpProtocol],
+        context: ssl.SSLContext | None,
+    ) -> None:
         async def take_up() -> None:
             with suppress(OSError):  # the client has left
-                await self.loop.connect_accepted_socket(protocol, sock, ssl=tls)
+                await self.loop.connect_accepted_socket(protocol, sock, ssl=context)
 
         task = self.loop.create_task(take_up())
         self._adoptions.add(task)
         task.add_done_callback(self._adoptions.discard)
 
-    def _concurrency(self) -> int:
-        return max(len(self.state.connections), len(self.tasks))
-
-    def _tick(self) -> StatusReport:
+    async def _tick(self) -> StatusReport:
+        if self._servers and self._tls_served is not self._tls_context():
+            await self._listen()
         if self._leaving:
             self._shed(math.inf)
         if self.streams_ended:
@@ -238,7 +270,7 @@ class UvicornEngine(MovingEngine, LoopEngine):
         if self._stop_queue and not self._stop_queue.is_finished():
             self._stop_queue.fill()
             connections += 1
-        movable = 0 if self.tls else len(self._protocols())
+        movable = len(self._protocols()) if self._can_move else 0
         return StatusReport(self.activity.requests, self.activity.errors, connections, movable)
 
     def _sweep(self) -> None:
@@ -257,6 +289,37 @@ class UvicornEngine(MovingEngine, LoopEngine):
                     protocol.transport.close()
             elif protocol.idle_deadline + HEAD_TIMEOUT < now:  # a request that never ends
                 protocol.transport.close()
+
+
+def _load_config(app: App, settings: Settings) -> Config:
+    """uvicorn's protocols take all from this. What `Front` and the engine do is turned off."""
+    given = {name: peers.uvicorn[name] for name in _PROTOCOL_OPTIONS & peers.uvicorn.keys()}
+    if given.get("http", "auto") == "auto":
+        given["http"] = "httptools"
+    config = Config(
+        app,
+        interface="asgi3",
+        lifespan="off",
+        log_config=None,
+        proxy_headers=False,
+        workers=1,
+        root_path=settings.root_path,
+        headers=added_headers(settings),
+        server_header=settings.server_header,
+        timeout_keep_alive=math.ceil(settings.keep_alive + HEAD_TIMEOUT),
+        ws_max_size=settings.ws_max_size or sys.maxsize,
+        ws_ping_interval=settings.ws_ping_interval or None,
+        ws_ping_timeout=settings.ws_ping_timeout or None,
+        ws_per_message_deflate=settings.ws_per_message_deflate,
+        **given,
+    )
+    try:
+        config.load()
+    except (ImportError, ImportFromStringError) as error:
+        raise ConfigError(
+            f"cannot load --http or --ws: {error}; install it, or correct it"
+        ) from None
+    return config
 
 
 def _is_quiet(protocol: HttpProtocol, seconds: float) -> bool:

@@ -1,40 +1,39 @@
-"""uvicorn's HTTP protocol, taught to know when its connection is between two requests."""
+"""uvicorn's HTTP protocols, taught to know when their connection is between two requests."""
 
 import asyncio
+import copy
 import os
 import time
 from typing import TYPE_CHECKING, Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from rollcluster.engines import unsupported
 from rollcluster.engines.asgi import ARRIVED
 from rollcluster.engines.base import HEAD_TIMEOUT, IdleConnection
 from rollcluster.engines.tcp import seconds_since_data
-from rollcluster.engines.uvicorn.transport import JoiningTransport
 
 if TYPE_CHECKING:
     from rollcluster.engines.uvicorn.engine import UvicornEngine
 
+    Mixin = HttpToolsProtocol
+else:
+    Mixin = object
+
 # What we use of uvicorn's that is not public. Every release from 0.35 has these.
 _PRIVATE_NAMES: dict[type, tuple[str, ...]] = {
     HttpToolsProtocol: (
-        *("cycle", "flow", "pipeline", "scheme", "scope", "transport"),
-        *(
-            "on_headers_complete",
-            "on_message_complete",
-            "on_response_complete",
-            "send_400_response",
-        ),
+        *("access_log", "app", "cycle", "flow", "headers", "parser", "pipeline", "scheme"),
+        *("scope", "transport", "_should_upgrade", "handle_websocket_upgrade"),
+        *("on_message_complete", "on_response_complete", "send_400_response"),
     ),
     RequestResponseCycle: (
         *("default_headers", "keep_alive", "response_complete", "response_started", "run_asgi"),
     ),
 }
 _CLOSE = b"connection", b"close"
-
-_receive = HttpToolsProtocol.data_received
-_complete_message = HttpToolsProtocol.on_message_complete
+_FRAMING = (b"host", b"connection", b"content-length", b"transfer-encoding", b"expect")
 
 
 def check_private_names() -> None:
@@ -47,19 +46,36 @@ def check_private_names() -> None:
             raise unsupported("uvicorn", f"its {kind.__name__} has no {', '.join(missing)}")
 
 
-class HttpProtocol(HttpToolsProtocol):
+def extend(theirs: type) -> "type[HttpProtocol]":
+    """Our subclass of the protocol that `--http` names."""
+    ancestors = [base.__name__ for base in theirs.__mro__]
+    ours: type = HttpProtocol
+    if "HttpToolsProtocol" in ancestors:
+        ours = OnHttptools
+    elif "H11Protocol" in ancestors:
+        ours = OnH11
+    return type(theirs.__name__, (ours, theirs), {})
+
+
+class HttpProtocol(Mixin):
+    """What holds on any parser. One that hides what it has read cannot give its connection away."""
+
+    can_move = False
+
     def __init__(
         self, engine: "UvicornEngine", adopted: IdleConnection | None = None, pinned: bool = False
     ) -> None:
         super().__init__(engine.config, engine.state, engine.lifespan.state, engine.loop)
+        self.access_log = self.access_log and engine.front.reporter.is_uvicorns
         self._engine = engine
         self._pinned = pinned
         self._keep_alive = engine.settings.keep_alive or HEAD_TIMEOUT
         # The loop may call us in the context of an earlier request, which a new one would inherit.
         self._in_own_context = engine.context.copy().run
-        self._received: object = None  # the scope of the last request that arrived whole
-        self._head_size = 0
         self._is_retired = not engine.settings.keep_alive
+        self._is_timed = bool(engine.settings.max_queue_wait)
+        self._arrived = 0.0
+        self._tls: dict[str, Any] | None = None
         self._read_elsewhere = adopted.received if adopted else b""
         self.idle_deadline = (
             adopted.idle_deadline if adopted else time.monotonic() + self._keep_alive
@@ -71,10 +87,14 @@ class HttpProtocol(HttpToolsProtocol):
         return self.cycle is None or self.cycle.response_complete
 
     @property
+    def is_between_requests(self) -> bool:
+        """The last request has arrived whole, and nothing of the next."""
+        return self.cycle is None or not self.cycle.more_body
+
+    @property
     def is_idle(self) -> bool:
-        # uvicorn's own state looks idle during a head, and during the body of an answered request.
         return (
-            self.scope is self._received
+            self.is_between_requests
             and self.is_answered
             and not self.transport.is_closing()
             and not self.transport.get_write_buffer_size()
@@ -82,11 +102,11 @@ class HttpProtocol(HttpToolsProtocol):
 
     @property
     def is_pipelining(self) -> bool:
-        return self.scope is self._received and bool(self.pipeline)
+        return False
 
     @property
     def is_movable(self) -> bool:
-        return not self._pinned and self.scheme == "http"
+        return self.can_move and not self._pinned and self.scheme == "http"
 
     @property
     def last_used(self) -> float:
@@ -96,30 +116,32 @@ class HttpProtocol(HttpToolsProtocol):
         return int(self.transport.get_extra_info("socket").fileno())
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        joining: Any = JoiningTransport(transport, self._engine.held_heads)
-        super().connection_made(joining)
+        super().connection_made(transport)
+        if self._engine.secure and (session := transport.get_extra_info("ssl_object")):
+            self._tls = self._engine.secure.describe(session)
+        if self._tls or self._is_timed:
+            self.config = copy.copy(self.config)  # a WebSocket takes its app from there
+            self.app = self.config.loaded_app = self._serve_with_facts
         if self._read_elsewhere:
             self.data_received(self._read_elsewhere)
         self._engine.welcome(self)
 
     def data_received(self, data: bytes | memoryview) -> None:
-        self._in_own_context(_receive, self, data)
-        if self.scope is not self._received or self._is_retired:
-            self._look_closer(len(data))
-
-    def on_message_complete(self) -> None:
-        self._received, self._head_size = self.scope, 0
-        _complete_message(self)
+        engine = self._engine
+        if engine.limit.is_set and self.is_between_requests and not engine.admit(self, data):
+            return
+        if self._is_timed:  # only the kernel knows how long a request has lain in the socket
+            waited = seconds_since_data(self.transport.get_extra_info("socket"))
+            self._arrived = time.monotonic() - waited
+        self._in_own_context(self._parse, data)
+        if self._is_retired:
+            self.close_after_answer()
 
     def on_response_complete(self) -> None:
-        # Unlike uvicorn's, this sets no timer for each request; the engine sweeps once a second.
         self.idle_deadline = time.monotonic() + self._keep_alive
         if self.transport.is_closing():
             return
-        self.flow.resume_reading()
-        if self.pipeline:
-            cycle, app = self.pipeline.pop()
-            self._engine.start_request(cycle.run_asgi(app))
+        self._go_on()
         if self._engine.quota:
             self._engine.see_off(self)
             if not self.transport.is_closing() and self.transport.get_write_buffer_size():
@@ -139,20 +161,95 @@ class HttpProtocol(HttpToolsProtocol):
         self.transport.abort()  # closes one descriptor; the client notices nothing
         return IdleConnection(fd, self.idle_deadline)
 
-    def _look_closer(self, size: int) -> None:
-        if self._is_retired:
-            self.close_after_answer()
+    def _parse(self, data: bytes | memoryview) -> None:
+        super().data_received(data)
+
+    def _go_on(self) -> None:
+        """Read on, and start a pipelined request."""
+        self._in_own_context(super().on_response_complete)
+
+    async def _serve_with_facts(self, scope: Any, receive: Any, send: Any) -> None:
+        if self._tls:
+            scope["extensions"] = {**(scope.get("extensions") or {}), "tls": self._tls}
+        if self._is_timed and scope["type"] == "http":
+            scope[ARRIVED] = self._arrived
+        await self._engine.config.loaded_app(scope, receive, send)
+
+
+class OnH11(HttpProtocol):
+    can_move = True
+    conn: Any
+
+    @property
+    def is_between_requests(self) -> bool:
+        import h11
+
+        return self.conn.their_state in (h11.IDLE, h11.DONE) and not self.conn.trailing_data[0]
+
+
+class OnHttptools(HttpProtocol):
+    can_move = True
+    _received: object = None  # the scope of the last request that arrived whole
+    _head_size = 0
+
+    @property
+    def is_between_requests(self) -> bool:
+        # uvicorn's own state looks idle during a head, and during the body of an answered request.
+        return self.scope is self._received
+
+    @property
+    def is_pipelining(self) -> bool:
+        return self.scope is self._received and bool(self.pipeline)
+
+    def on_message_complete(self) -> None:
+        self._received, self._head_size = self.scope, 0
+        super().on_message_complete()
+
+    def _should_upgrade(self) -> bool:
+        """So that uvicorn starts no request for any upgrade, and `_parse` can choose."""
+        return True
+
+    def _parse(self, data: bytes | memoryview) -> None:
+        size = len(data)
+        while data and not self.transport.is_closing():
+            try:
+                self.parser.feed_data(data)
+                break
+            except httptools.HttpParserError:
+                self._refuse("Invalid HTTP request received.")
+            except httptools.HttpParserUpgrade as upgrade:
+                if super()._should_upgrade():
+                    self.handle_websocket_upgrade()
+                    return
+                self._decline_upgrade()
+                data = memoryview(data)[upgrade.args[0] :]
         if self.scope and "method" not in self.scope:  # the parser keeps all of an unfinished head
             self._head_size += size
             if self._head_size > self._engine.limits.unfinished_head:
-                self.send_400_response("The request's head is too large.")
+                self._refuse("The request's head is too large.")
 
+    def _decline_upgrade(self) -> None:
+        """httptools skips the body of any request that offers one, so parse it again without."""
+        method, headers = self.parser.get_method(), self.headers
+        version = self.parser.get_http_version().encode()
+        lines = [b"%b %b HTTP/%b" % (method, self.url, version)]
+        lines += [name + b": " + value for name, value in headers if name in _FRAMING]
+        self.parser = httptools.HttpRequestParser(self)
+        if hasattr(self.parser, "set_dangerous_leniencies"):  # as uvicorn sets its own
+            self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+        try:
+            self.parser.feed_data(b"\r\n".join([*lines, b"", b""]))
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):  # the latter is CONNECT
+            self._refuse("Invalid HTTP request received.")
+        self.headers[:] = headers  # the app's task has not begun yet
 
-class TimedHttpProtocol(HttpProtocol):
-    """Asks the kernel how long each request has lain in the socket, for max_queue_wait."""
+    def _refuse(self, reason: str) -> None:
+        self.logger.warning(reason)
+        self.send_400_response(reason)
 
-    def on_headers_complete(self) -> None:
-        super().on_headers_complete()
-        scope: Any = self.scope
-        waited = seconds_since_data(self.transport.get_extra_info("socket"))
-        scope[ARRIVED] = time.monotonic() - waited
+    def _go_on(self) -> None:
+        # Unlike uvicorn's, this sets no timer for each request; the engine sweeps once a second.
+        self.flow.resume_reading()
+        if self.pipeline:
+            cycle, app = self.pipeline.pop()
+            self._engine.start_request(cycle.run_asgi(app))

@@ -1,0 +1,1 @@
+"""gunicorn's and uvicorn's own parsers, files, loggers and request hooks, put to work here."""

@@ -1,0 +1,141 @@
+"""Tells gunicorn's logger and request hooks of a request, with objects like gunicorn's own."""
+
+import io
+import logging
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+from wsgiref.types import WSGIEnvironment
+
+from gunicorn.config import Config
+from gunicorn.glogging import Logger
+from gunicorn.http import wsgi
+
+from rollcluster.peers.active import peers
+from rollcluster.settings import Settings
+
+_UNPREFIXED = ("CONTENT_TYPE", "CONTENT_LENGTH")
+# All that gunicorn logs of a request if the app raises before it returns a body.
+_KEPT_AFTER_ERROR = (
+    *("REQUEST_METHOD", "QUERY_STRING", "RAW_URI", "SERVER_PROTOCOL"),
+    *("REMOTE_ADDR", "REMOTE_PORT"),
+)
+
+
+class HookRequest:
+    def __init__(self, environ: WSGIEnvironment) -> None:
+        self.method = environ["REQUEST_METHOD"]
+        self.uri = environ["RAW_URI"]
+        self.path = self.uri.partition("?")[0]
+        self.query = environ["QUERY_STRING"]
+        self.fragment = ""
+        major, _, minor = environ["SERVER_PROTOCOL"].removeprefix("HTTP/").partition(".")
+        self.version = int(major), int(minor or 0)
+        self.scheme = environ["wsgi.url_scheme"]
+        host, port = environ["REMOTE_ADDR"], environ.get("REMOTE_PORT")
+        self.remote_addr = self.peer_addr = (host, int(port)) if port else host
+        self.body = environ.get("wsgi.input")
+        self.trailers: list[tuple[str, str]] = []
+        self.headers = [
+            (key.removeprefix("HTTP_").replace("_", "-"), value)
+            for key, value in environ.items()
+            if key.startswith("HTTP_") or key in _UNPREFIXED
+        ]
+
+
+class HookResponse:
+    def __init__(self, status: str | int, headers: Iterable[tuple[str, str]], sent: int) -> None:
+        self.status = status
+        self.status_code = int(str(status)[:3])
+        self.headers = list(headers)
+        self.headers_sent = True
+        self.sent = sent
+
+    @property
+    def response_length(self) -> int | None:
+        lengths = [value for name, value in self.headers if name.lower() == "content-length"]
+        return int(lengths[0]) if lengths else None
+
+
+class GunicornErrorStream(io.TextIOBase):
+    """`wsgi.errors`. gunicorn looks for the log's streams at each request, as they may change."""
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, text: str) -> int:
+        wsgi.WSGIErrorsWrapper(peers.gunicorn.cfg).write(text)
+        return len(text)
+
+
+class AccessOnlyLogger(Logger):  # type: ignore[misc]
+    """For `run` with none of gunicorn's options, where the loggers are set up already."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.error_log = logging.getLogger("gunicorn.error")
+        self.access_log = logging.getLogger("gunicorn.access")
+        self.cfg = Config()
+        self.cfg.set("accesslog", "-" if settings.logs_access else None)
+        if settings.access_log_format:
+            self.cfg.set("access_log_format", settings.access_log_format)
+
+
+class GunicornReports:
+    def __init__(self, settings: Settings) -> None:
+        self.log = peers.gunicorn_log or AccessOnlyLogger(settings)
+        self._cfg = cfg = peers.gunicorn.cfg if peers.gunicorn else self.log.cfg
+        is_verbose = logging.getLogger("gunicorn.error").isEnabledFor(logging.DEBUG)
+        self._before = _hook(cfg, "pre_request") or (cfg.pre_request if is_verbose else None)
+        self._after = _hook(cfg, "post_request")
+        if not peers.worker:  # there is none off Linux, or without gunicorn's file
+            self._before = self._after = None
+        logs = cfg.accesslog or cfg.logconfig or cfg.logconfig_dict or cfg.logconfig_json
+        is_custom = type(self.log).access is not Logger.access
+        self.are_wanted = bool(logs or cfg.syslog or is_custom or self._before or self._after)
+
+    def begin(self, request: HookRequest, environ: WSGIEnvironment) -> None:
+        """The app gets the headers as `pre_request` leaves them."""
+        if not self._before:
+            return
+        headers = list(request.headers)
+        self._before(peers.worker, request)
+        if request.headers != headers:
+            for name, _ in headers:
+                del environ[_key(name)]
+            for name, value in request.headers:
+                key = _key(name)
+                environ[key] = f"{environ[key]},{value}" if key in environ else value
+
+    def log_access(
+        self, request: HookRequest, environ: WSGIEnvironment, response: HookResponse, seconds: float
+    ) -> None:
+        try:
+            self.log.access(response, request, environ, timedelta(seconds=seconds))
+        except Exception:
+            self.log.exception("Exception in the access logger")
+
+    def end(self, request: HookRequest, environ: WSGIEnvironment, response: HookResponse) -> None:
+        try:
+            if self._after:
+                self._after(peers.worker, request, environ, response)
+        except Exception:
+            self.log.exception("Exception in post_request hook")
+
+
+def after_error(environ: WSGIEnvironment) -> WSGIEnvironment:
+    return {key: environ[key] for key in _KEPT_AFTER_ERROR if key in environ}
+
+
+def server_names() -> tuple[str, str]:
+    """The Server header and SERVER_SOFTWARE, which people change by setting these."""
+    return wsgi.SERVER, wsgi.SERVER_SOFTWARE
+
+
+def _hook(cfg: Any, name: str) -> Any:
+    setting = cfg.settings[name]
+    return None if setting.get() is setting.default else setting.get()
+
+
+def _key(name: str) -> str:
+    key = name.upper().replace("-", "_")
+    return key if key in _UNPREFIXED else f"HTTP_{key}"

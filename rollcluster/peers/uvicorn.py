@@ -1,0 +1,91 @@
+"""Reads uvicorn's line and variables with uvicorn's own parser."""
+
+import ipaddress
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import click
+import uvicorn
+from click.core import ParameterSource
+
+from rollcluster.config.options import Option, Reading, read_options
+from rollcluster.errors import ConfigError
+
+_SOURCES = {
+    ParameterSource.ENVIRONMENT: "from UVICORN_ variables",
+    ParameterSource.COMMANDLINE: "from a flag",
+}
+
+
+def flags() -> dict[str, bool]:
+    """Each flag, and whether it takes a value."""
+    return {
+        flag: not option.is_flag
+        for option in uvicorn.main.params
+        if isinstance(option, click.Option)
+        for flag in (*option.opts, *option.secondary_opts)
+    }
+
+
+def print_own(flag: str) -> None:
+    uvicorn.main([flag], prog_name="rollcluster uvicorn")
+
+
+def read_line(words: Sequence[str]) -> list[Reading]:
+    """What the variables give, and what the flags give."""
+    try:
+        line = uvicorn.main.make_context("uvicorn", list(words), default_map={"app": ""})
+    except click.ClickException as error:
+        problem = error.format_message().removesuffix(".")
+        raise ConfigError(f"{problem}; see `rollcluster uvicorn --help`") from None
+    readings = []
+    for origin, source in _SOURCES.items():
+        given = {k: v for k, v in line.params.items() if line.get_parameter_source(k) is origin}
+        readings.append(read_keywords(given, source))
+    return readings
+
+
+def read_keywords(keywords: Mapping[str, Any], source: str) -> Reading:
+    """Those of uvicorn's Config, which the reading also keeps as they are."""
+    known = {option.name for option in uvicorn.main.params}
+    if unknown := sorted(keywords.keys() - known - {"timeout_notify"}):
+        raise ConfigError(f"{unknown[0]} ({source}) is not supported: only uvicorn's flags are")
+    notes: list[str] = []
+    reading = read_options(_options(keywords, notes), source)
+    if "app" in keywords:
+        reading.run["app"] = keywords["app"]
+    reading.uvicorn = dict(keywords)
+    reading.notes += notes
+    return reading
+
+
+def _options(keywords: Mapping[str, Any], notes: list[str]) -> Iterator[Option]:
+    for option in uvicorn.main.params:
+        name = option.name or ""
+        if name not in keywords or name == "app":
+            continue
+        value = keywords[name]
+        if name == "headers":
+            value = [each if isinstance(each, str) else ":".join(each) for each in value]
+        elif name == "forwarded_allow_ips" and value is not None:
+            value = _addresses(value.split(",") if isinstance(value, str) else value, notes)
+        elif name == "ssl_cert_reqs":
+            value = int(value)
+        elif name in ("ws_ping_interval", "ws_ping_timeout"):
+            value = value or 0
+        elif name == "log_config" and not isinstance(value, str):
+            continue  # a worker class's dictionary
+        yield Option(option.opts[0], value, option.opts[0], is_default=value == option.default)
+
+
+def _addresses(hosts: Sequence[str], notes: list[str]) -> list[str]:
+    """uvicorn takes any text, such as a host's name, which then matches no client."""
+    addresses = []
+    for host in filter(None, map(str.strip, hosts)):
+        try:
+            if host not in ("*", "unix"):
+                ipaddress.ip_network(host)
+            addresses.append(host)
+        except ValueError:
+            notes.append(f"{host!r} in --forwarded-allow-ips is no address, so it trusts nobody")
+    return addresses
