@@ -1,11 +1,17 @@
 """Handles descriptors that other code, or other processes, also hold."""
 
 import ctypes
+import fcntl
 import os
+import resource
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from rollcluster.common import native
+
+LOW_DESCRIPTORS = 128  # `lift` leaves these alone, so a worker with few clients pays nothing
+_SELECT_LIMIT = 1024
 _MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -31,6 +37,20 @@ def open_fds() -> list[int]:
     return [fd for fd in listed if fd > 2 and os.path.lexists(f"/proc/self/fd/{fd}")]
 
 
+def lift(fd: int) -> int:
+    """Move one of ours above what `select()` can take, to keep the numbers below for the app."""
+    if not LOW_DESCRIPTORS <= fd < _SELECT_LIMIT:
+        return fd
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 2 * _SELECT_LIMIT:
+        return fd
+    try:
+        lifted = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, _SELECT_LIMIT)
+    except OSError:
+        return fd
+    os.close(fd)
+    return lifted
+
+
 def open_socket(fd: int) -> socket.socket:
     """Take over a descriptor that is already non-blocking."""
     with borrowed_socket(fd) as sock:
@@ -50,4 +70,4 @@ def borrowed_socket(fd: int) -> Iterator[socket.socket]:
 
 def _wrap(fd: int, family: int) -> socket.socket:
     # With this flag Python leaves the descriptor's own flags alone, whatever the default timeout.
-    return socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=fd)
+    return native.Socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=fd)

@@ -5,14 +5,17 @@ import math
 import os
 import socket
 import ssl
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple
 
 from rollcluster import hooks
+from rollcluster.common import native
 from rollcluster.common.activity import ActivityWriter
 from rollcluster.common.descriptors import open_socket
 from rollcluster.engines.forwarding import Proxies
@@ -33,6 +36,23 @@ class IdleConnection(NamedTuple):
     fd: int
     idle_deadline: float  # on the monotonic clock, which all processes share
     received: bytes = b""  # the start of its next request, if that has been read already
+    # The two ends, if a proxy has announced other ones than the socket's own.
+    peer: tuple[str, int] | None = None
+    server: tuple[str, int] | None = None
+
+
+class Stall(NamedTuple):
+    """Work that has made no progress for `timeout`."""
+
+    key: object  # the same for as long as it is the same work
+    method: bytes  # empty if no request was running
+    target: bytes
+    frame: FrameType | None
+    blocks_worker: bool  # so it is interrupted. Otherwise it has one of several threads.
+
+
+class LoopBlocked(BaseException):
+    """Raised in what has blocked an event loop. `SystemExit` would end the loop as well."""
 
 
 class Engine(ABC):
@@ -150,6 +170,8 @@ class HttpEngine(Engine):
         self.proxies = Proxies(settings.forwarded_allow_ips)
         self.logs_access = settings.access_log or bool(settings.access_logfile)
         self.limit = RequestLimit()
+        self.pulse_due = math.inf  # an event loop moves this on for as long as it runs
+        self.main_thread = native.get_ident()
 
     def limit_requests(self, count: int, on_reached: Callable[[], None]) -> None:
         """Start no more than that many from now on. At the last, withdraw for good and say so."""
@@ -162,6 +184,25 @@ class HttpEngine(Engine):
     @abstractmethod
     def adopt(self, connection: IdleConnection, *, pinned: bool = False) -> None:
         """Serve a plain connection. A pinned one is not released again, but closed when it must."""
+
+    def stalls(self, since: float) -> list[Stall]:
+        """What has made no progress since then. It is called on any thread, and never waits."""
+        if (due := self.pulse_due) >= since:
+            return []
+        # No request can have begun after the one that blocks the loop, so name the newest.
+        running = self.activity.running()
+        method, path = (running[-1].method, running[-1].path) if running else ("", "")
+        frame = sys._current_frames().get(self.main_thread)
+        return [Stall(due, method.encode(), path.encode(), frame, blocks_worker=True)]
+
+    def interrupt(self, stall: Stall) -> None:
+        """Raise in what has stalled. This runs in a signal handler."""
+        raise LoopBlocked(
+            f"the event loop was blocked for {self.settings.timeout:g}s (see timeout)"
+        )
+
+    def answer_open_requests(self) -> None:
+        """From another thread, when an interrupt has not helped: send each a 5xx, if possible."""
 
     def connect_privately(self) -> socket.socket:
         """A plain TCP connection that only this worker serves, even before it accepts."""

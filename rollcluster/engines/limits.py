@@ -30,12 +30,19 @@ class Refusal(NamedTuple):
             headers.append(("retry-after", "1"))
         return headers
 
+    def encode(self) -> bytes:
+        """The whole answer, for a connection that then closes."""
+        fields = "".join(f"{name}: {value}\r\n" for name, value in self.headers)
+        head = f"HTTP/1.1 {self.status.value} {self.status.phrase}\r\n{fields}\r\n"
+        return head.encode() + self.body
+
 
 LINE_TOO_LONG = Refusal(HTTPStatus(414), "The request line is too long.")
 TOO_MANY_FIELDS = Refusal(HTTPStatus(431), "The request has too many headers.")
 FIELD_TOO_LARGE = Refusal(HTTPStatus(431), "A header of the request is too large.")
 BODY_TOO_LARGE = Refusal(HTTPStatus(413), "The request's body is too large.")
 OVERLOADED = Refusal(HTTPStatus(503), "The server is overloaded. Try again.")
+TIMED_OUT = Refusal(HTTPStatus(500), "The request took too long.")
 
 
 class Limits:

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from typing import BinaryIO, Protocol
 
+from rollcluster.common.descriptors import lift
 from rollcluster.settings import MB
 
 PART_OVERHEAD = 256  # Python's objects around each piece, which a trickle makes many of
@@ -52,7 +53,7 @@ class StableFile(FileSpan):
     """
 
     def __init__(self, fd: int, offset: int, end: int) -> None:
-        super().__init__(io.FileIO(os.dup(fd)), offset, end)  # the app will close its own
+        super().__init__(io.FileIO(lift(os.dup(fd))), offset, end)  # the app will close its own
         self._version = self._current_version()
 
     def send(self, sink: Sink, most: int) -> int:
@@ -73,7 +74,8 @@ class Spool(FileSpan):
     """A temporary file, which has no name and so cannot be left behind."""
 
     def __init__(self) -> None:
-        super().__init__(tempfile.TemporaryFile(buffering=0), 0, 0)  # noqa: SIM115
+        with tempfile.TemporaryFile(buffering=0) as file:
+            super().__init__(io.FileIO(lift(os.dup(file.fileno())), "r+"), 0, 0)
 
     def append(self, data: bytes | memoryview) -> None:
         """Add all of it, or raise and add nothing."""

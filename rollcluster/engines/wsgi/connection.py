@@ -5,16 +5,17 @@ expect that. Each of our own calls asks not to wait instead.
 """
 
 import os
-import select
 import socket
 import ssl
 import struct
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 from wsgiref.types import WSGIEnvironment
 
-from rollcluster.common.descriptors import open_socket
-from rollcluster.engines.base import HttpEngine
+from rollcluster.common import native
+from rollcluster.common.descriptors import lift, open_socket
+from rollcluster.engines.base import HttpEngine, IdleConnection
 from rollcluster.engines.tcp import seconds_since_data
 from rollcluster.engines.wsgi.request import RequestReader, RequestRules
 from rollcluster.settings import MB
@@ -64,7 +65,7 @@ class TlsStream:
 class HttpConnection:
     __slots__ = (
         "_open", "_stream", "active", "address", "fd", "idle_deadline", "is_counted", "is_tcp",
-        "is_tls", "movable", "reader", "received", "sock",
+        "is_tls", "movable", "peer", "reader", "received", "server", "sock",
     )  # fmt: skip
 
     def __init__(
@@ -82,6 +83,8 @@ class HttpConnection:
         self.is_tcp = bool(address)
         self.is_tls = isinstance(sock, ssl.SSLSocket)
         self.movable = not (self.is_tls or pinned)
+        self.peer: tuple[str, int] | None = None  # as in `IdleConnection`
+        self.server: tuple[str, int] | None = None
         self.received = 0
         self.is_counted = False  # its request is, towards max_requests
         self.active = 0.0  # when this worker last left it idle
@@ -92,7 +95,7 @@ class HttpConnection:
 
     @property
     def can_move_now(self) -> bool:
-        return self.movable and self.reader.replay is not None
+        return self.movable and not self.is_counted and self.reader.replay is not None
 
     @property
     def is_in_handshake(self) -> bool:
@@ -110,21 +113,25 @@ class HttpConnection:
         reader = self.reader
         if reader.is_complete or (reader.unparsed and reader.feed_unparsed()):
             return True
-        if self.sock.timeout is not None:  # the app has set one, and we would wait for it
-            self.sock.setblocking(True)
         enough = self.received + MAX_READ
         size = MAX_READ if reader.request and reader.disk else _READ
-        while self.received < enough:
-            try:
-                data = self._stream.recv(size, NO_WAIT)
-            except BlockingIOError:
-                break
-            if not data:
-                raise ConnectionResetError
-            self.received += len(data)
+        while self.received < enough and (data := self.receive(size)):
             if reader.feed(data):
                 return True
         return False
+
+    def receive(self, size: int = _READ) -> bytes | None:
+        """None if nothing has arrived. Raises `OSError` if the client has hung up."""
+        if self.sock.timeout is not None:  # the app has set one, and we would wait for it
+            self.sock.setblocking(True)
+        try:
+            data = self._stream.recv(size, NO_WAIT)
+        except BlockingIOError:
+            return None
+        if not data:
+            raise ConnectionResetError
+        self.received += len(data)
+        return data
 
     def skip_input(self) -> bool:
         """After `end_output`: drop what has arrived, and say whether more may."""
@@ -163,7 +170,7 @@ class HttpConnection:
 
     def has_event(self, wanted: int = 0) -> bool:
         """With nothing wanted: whether the client has surely gone, not just finished sending."""
-        poller = select.poll()
+        poller = native.poll()
         poller.register(self.fd, wanted)
         return bool(poller.poll(0))
 
@@ -185,15 +192,23 @@ class HttpConnection:
         self.sock.close()
         self._open.discard(self)
 
-    def detach(self) -> int:
-        """Give up the descriptor, as other workers expect it. `close` must still follow."""
+    def as_idle(self) -> IdleConnection:
+        """What another worker needs to go on with it."""
+        deadline = self.idle_deadline or monotonic() + STALL_LIMIT
+        return IdleConnection(self.fd, deadline, self.reader.replay or b"", self.peer, self.server)
+
+    def detach(self) -> None:
+        """Like `close`, but the descriptor stays open, in the mode that other workers expect."""
         self.sock.setblocking(False)
-        return self.sock.detach()
+        self.sock.detach()
+        self.close()
 
 
 class ConnectionFactory:
     def __init__(self, engine: HttpEngine, constant: WSGIEnvironment) -> None:
         self.open: set[HttpConnection] = set()
+        self.are_rationed = False  # each that is accepted uses up some of max_requests
+        self._keep_alive = engine.settings.keep_alive
         self._rules = RequestRules(engine.settings)
         self.tls = engine.tls
         self._trusts = engine.proxies.trusts
@@ -227,12 +242,23 @@ class ConnectionFactory:
         reader = RequestReader(self._rules, environ, self._trusts(address))
         return HttpConnection(sock, address, reader, self.open, pinned)
 
-    def take_over(self, fd: int, *, plain: bool, pinned: bool = False) -> HttpConnection:
-        """Like `make`, for what another worker has accepted."""
-        sock = open_socket(fd)
+    def take_over(self, fd: int) -> HttpConnection:
+        """Like `make`, for what another worker has accepted and not yet read from."""
+        return self._open(IdleConnection(fd, 0), plain=False, pinned=False)
+
+    def adopt(self, idle: IdleConnection, *, pinned: bool = False) -> HttpConnection:
+        """Like `make`, for what another worker has given up."""
+        connection = self._open(idle, plain=True, pinned=pinned)
+        connection.peer, connection.server = idle.peer, idle.server
+        connection.rest(min(idle.idle_deadline - self._keep_alive, monotonic()), idle.idle_deadline)
+        connection.reader.preload(idle.received)
+        return connection
+
+    def _open(self, idle: IdleConnection, plain: bool, pinned: bool) -> HttpConnection:
+        sock = open_socket(lift(idle.fd))
         try:
-            common = self.environ_at(self._listener_of(sock.getsockname()))
-            return self.make(sock, sock.getpeername(), common, plain, pinned)
+            common = self.environ_at(idle.server or self._listener_of(sock.getsockname()))
+            return self.make(sock, idle.peer or sock.getpeername(), common, plain, pinned)
         except OSError:
             sock.close()
             raise

@@ -2,10 +2,10 @@
 
 import logging
 import ssl
-import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 
+from rollcluster.common import native
 from rollcluster.common.activity import printable
 from rollcluster.engines.wsgi.connection import HttpConnection
 from rollcluster.engines.wsgi.request import WsgiRequest
@@ -17,8 +17,11 @@ LINES_PER_PERIOD = 3  # for each kind; the rest are counted
 
 
 class CutLog:
+    """Callers may hold locks, and the app's log handlers may wait. So only `flush` writes."""
+
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = native.Lock()
+        self._lines: deque[str] = deque()
         self._counts: Counter[str] = Counter()
         self._began = 0.0
 
@@ -37,14 +40,16 @@ class CutLog:
             facts.append(describe(request))
         if detail:
             facts.append(ascii(detail[:200])[1:-1])
-        log.warning("%s (%s)", kind, "; ".join(facts))
+        self._lines.append(f"{kind} ({'; '.join(facts)})")
 
     def note_failure(self, connection: HttpConnection, error: OSError) -> None:
         """Most only mean that the client has hung up, which is no news."""
         if type(error) is ssl.SSLError:
             self.note("cut a connection: its TLS failed", connection, None, error.reason or "")
 
-    def summarize(self, *, at_once: bool = False) -> None:
+    def flush(self, *, at_once: bool = False) -> None:
+        while self._lines:
+            log.warning("%s", self._lines.popleft())
         with self._lock:
             if not at_once and time.monotonic() < self._began + PERIOD:
                 return

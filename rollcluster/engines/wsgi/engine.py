@@ -1,54 +1,74 @@
-"""The default WSGI engine, which behaves as gunicorn does but lets no client hold a thread.
+"""The default WSGI engine, which behaves as gunicorn does but lets no client stop the site.
 
 At any time a connection has one owner: the `Scheduler` while it is idle or waits for a thread, a
-request thread while that reads and answers without waiting, or `Transfers` while the client is
-slow. This module runs the request threads, and passes each connection on.
+request thread while that reads and answers, or `Transfers` while the client is slow. This module
+runs the request threads, and passes each connection on.
 """
 
-import logging
 import math
+import select
+import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from time import monotonic
+from types import FrameType
+from typing import Any
 
 from rollcluster.app import steering
-from rollcluster.engines.base import STOP_LINGER, EngineSetup, IdleConnection, MovingEngine
+from rollcluster.common import native
+from rollcluster.engines.base import (
+    STOP_LINGER,
+    EngineSetup,
+    IdleConnection,
+    MovingEngine,
+    Stall,
+)
+from rollcluster.engines.limits import TIMED_OUT
 from rollcluster.engines.wsgi.connection import STALL_LIMIT, ConnectionFactory, HttpConnection
 from rollcluster.engines.wsgi.cuts import CutLog
 from rollcluster.engines.wsgi.front import thread_context
 from rollcluster.engines.wsgi.handler import RequestHandler
 from rollcluster.engines.wsgi.listeners import Acceptor, StopAcceptor
+from rollcluster.engines.wsgi.relay import relay
 from rollcluster.engines.wsgi.request import BadRequest, WsgiRequest
 from rollcluster.engines.wsgi.response import ResponseRules, WsgiResponse
-from rollcluster.engines.wsgi.scheduler import Scheduler
+from rollcluster.engines.wsgi.scheduler import Scheduler, Turn
+from rollcluster.engines.wsgi.shared import SharedQueue
 from rollcluster.engines.wsgi.transfers import Transfers
+from rollcluster.engines.wsgi.upload import open_upload
 from rollcluster.wire.channel import close_all
 from rollcluster.wire.messages import StatusReport
 
-log = logging.getLogger("rollcluster")
-
 BLOCKED_AFTER = 0.1
+OVERLOAD_WAIT = 0.25  # a client that has left after waiting this long is the sign of overload
 _LONG_WAIT = 0.05  # after this, it is worth asking whether the client is still there
 _STALLED_AFTER = 0.1  # no connection is cut for its descriptor sooner
 _IDLE_AFTER = 1.0  # nor an idle one, whose next request may be on its way
 _CUT_SHARE = 32  # of the descriptors, freed at a time so that we sort seldom
+_EXIT_WAIT = 0.2  # for threads whose requests were cut
 
 
 class WsgiEngine(MovingEngine):
     def __init__(self, setup: EngineSetup) -> None:
         super().__init__(setup)
         settings = self.settings
+        self.capacity = settings.threads  # the requests that it runs at once
         self._keep_alive = settings.keep_alive
         self._max_wait = settings.max_queue_wait or math.inf
         self._max_connections = settings.limit_concurrency or math.inf
         self._cuts = CutLog()
         self._handler = RequestHandler(self)
         self._connections = ConnectionFactory(self, self._handler.constant_environ)
-        self._sources = [Acceptor(sock, self._connections) for sock in self.listeners]
-        self.listeners = [source.sock for source in self._sources]
+        self._acceptors = [Acceptor(sock, self._connections) for sock in self.listeners]
+        self._shared = SharedQueue(setup.queue)
         self._scheduler = Scheduler(
-            self.on_release, self._free_descriptors, times_unix_queue=bool(settings.max_queue_wait)
+            self._connections,
+            self._shared,
+            self.on_release,
+            self._free_descriptors,
+            times_unix_queue=bool(settings.max_queue_wait),
         )
         self._transfers = Transfers(
             self._cuts,
@@ -56,37 +76,45 @@ class WsgiEngine(MovingEngine):
             on_idle=self._rest,
             on_request=self._scheduler.enqueue,
             free_descriptors=self._free_descriptors,
+            is_starved=self._scheduler.is_starved,
         )
-        self._rules = ResponseRules(settings, self._transfers)
-        self._busy: dict[int, tuple[WsgiRequest, WsgiResponse]] = {}  # by thread
+        self._rules = ResponseRules(settings, self._transfers, self.activity)
+        self._busy: dict[WsgiResponse, Any] = {}  # each with the thread that runs the app for it
         self._backlog_ends: Sequence[int] = ()
         self._backlog: StopAcceptor | None = None
-        self._counting = threading.Lock()
+        self._counting = native.Lock()
+        self._serving = native.Lock()  # held until `stop`
+        self._serving.acquire()
         self._leaving = False
         self._closing = False
         self._next_idle_sweep = self._next_descriptor_search = 0.0
 
     def serve(self) -> None:
-        threading.Thread(target=self._transfers.run, name="transfers", daemon=True).start()
-        if self.settings.threads == 1:
-            self._work()
-            return
-        for number in range(1, self.settings.threads):
-            run, name = thread_context().run, f"request-{number}"
-            threading.Thread(target=run, args=[self._work], name=name, daemon=True).start()
-        thread_context().run(self._work)
+        self.main_thread = native.get_ident()
+        helpers = [
+            native.Thread(self._transfers.run),
+            native.Thread(partial(relay, self._scheduler)),
+        ]
+        try:
+            self._run_requests()
+        finally:
+            self._scheduler.stop()
+            self._transfers.stop("the worker has failed")
+            for helper in helpers:
+                helper.join()
 
     def accept(self) -> None:
         with self._counting:
             if not self.limit.is_reached:
                 self._leaving = False
                 self._scheduler.shed(0)
-                self._scheduler.listen(self._sources)
+                self._scheduler.listen([*self._acceptors, self._shared])
 
     def withdraw(self) -> None:
-        if not self._closing:
+        if not (self._closing or self._leaving):
             self._leaving = True
             self._scheduler.listen([])
+            self._scheduler.release_shared()
             self._scheduler.shed(math.inf)
 
     def share_backlog(self, fds: Sequence[int]) -> None:
@@ -103,7 +131,12 @@ class WsgiEngine(MovingEngine):
         self._scheduler.listen([])
         self._backlog = StopAcceptor(self._backlog_ends, self._connections)
         self._backlog.fill(self.sweep_listeners())
-        self._scheduler.listen([self._backlog])  # past max_requests too, as no successor will come
+        # Past max_requests too, since no successor will come.
+        self._scheduler.listen([self._backlog, self._shared])
+
+    def limit_requests(self, count: int, on_reached: Callable[[], None]) -> None:
+        super().limit_requests(count, on_reached)
+        self._connections.are_rationed = bool(self.tls)
 
     def shed(self, count: int) -> None:
         if not self._leaving:
@@ -111,11 +144,8 @@ class WsgiEngine(MovingEngine):
 
     def adopt(self, connection: IdleConnection, *, pinned: bool = False) -> None:
         with suppress(OSError):  # the client has left
-            adopted = self._connections.take_over(connection.fd, plain=True, pinned=pinned)
-            active = min(connection.idle_deadline - self._keep_alive, monotonic())
-            adopted.rest(active, connection.idle_deadline)
+            adopted = self._connections.adopt(connection, pinned=pinned)
             if connection.received:
-                adopted.reader.preload(connection.received)
                 self._scheduler.enqueue(adopted, waited=adopted.quiet_for())
             else:
                 self._scheduler.park(adopted)
@@ -126,70 +156,125 @@ class WsgiEngine(MovingEngine):
         self._transfers.stop(reason)
         for connection in self._scheduler.waiting():
             self._cuts.note(f"cut a connection: {reason}", connection, connection.reader.request)
-        self._cuts.summarize(at_once=True)
-        return threading.main_thread().ident not in self._busy
+        self.answer_open_requests()
+        self._cuts.flush(at_once=True)
+        self._serving.release()
+        return self.main_thread not in list(self._busy.values())
 
     def running(self) -> set[object]:
-        return {response for _, response in list(self._busy.values())}
+        return {response for response in list(self._busy) if not response.is_cut}
 
     def stuck(self) -> list[int]:
         since = monotonic() - (self.settings.timeout or math.inf)
+        return [self._busy.get(stall.key, 0) for stall in self.stalls(since)]  # type: ignore[call-overload]
+
+    def stalls(self, since: float) -> list[Stall]:
         return [
-            thread
-            for thread, (request, response) in list(self._busy.items())
-            if response.progress < since and not request.takes_over  # a WebSocket may be quiet
+            Stall(
+                each,
+                each.request.method,
+                each.request.target,
+                self._frame_of(thread),
+                self.capacity == 1,
+            )
+            for each, thread in list(self._busy.items())
+            if each.progress < since and not each.request.takes_over  # a WebSocket may be quiet
         ]
+
+    def interrupt(self, stall: Stall) -> None:
+        # As gunicorn does. Frameworks let it through, and error trackers report it.
+        raise SystemExit(
+            f"the request made no progress for {self.settings.timeout:g}s (see timeout)"
+        )
+
+    def answer_open_requests(self) -> None:
+        """Or a proxy would take the close for a stale connection, and try the next worker."""
+        for response in list(self._busy):
+            if not response.is_cut:
+                if not (response.has_begun or response.request.takes_over):
+                    self.activity.count_error(response.request.method, response.request.target)
+                response.cut_short(TIMED_OUT)
 
     def tick(self) -> StatusReport:
         now = monotonic()
+        self._scheduler.tick()
+        self._cuts.flush()
         if self._closing or now > self._next_idle_sweep:
             self._next_idle_sweep = now + min(self._keep_alive or 1, 1)
             self._close_idle(now)
-            self._cuts.summarize()
-            self._scheduler.read_descriptor_limit()
-        while self._scheduler.is_out_of_descriptors() and self._free_descriptors():
+        while self._scheduler.descriptors.is_spent() and self._free_descriptors():
             pass
         if self._backlog:
             self._backlog.fill()
-        # Asked first, so that a connection is not missed on its way from there to us.
-        has_backlog = self._backlog and not self._backlog.is_finished()
-        waiting = self._scheduler.waiting()
-        self.activity.set_queue(threads=self.settings.threads, queued=len(waiting))
-        began = [response.began for _, response in list(self._busy.values())]
-        blocked = len(began) >= self.settings.threads and max(began) < now - BLOCKED_AFTER
-        connections = list(self._connections.open)
+        # Asked before and after, so that no connection is missed on its way in or out.
+        has_backlog = self._has_backlog()
+        connections = self._connections.open.copy()
+        has_backlog |= self._has_backlog()
+        connections -= {response.connection for response in list(self._busy) if response.is_cut}
+        self.activity.set_queue(threads=self.capacity, queued=self._scheduler.queued)
         return StatusReport(
             self.activity.requests,
             self.activity.errors,
-            connections=max(len(connections), 1) if has_backlog else len(connections),
+            connections=max(len(connections), has_backlog, 0),
             movable=sum(each.movable and each not in self._transfers for each in connections),
-            waiting=sum(each.can_move_now for each in waiting) if blocked else 0,
-            blocked=blocked,
+            blocked=self._scheduler.busy_for() > BLOCKED_AFTER,
         )
 
+    def _has_backlog(self) -> bool:
+        if not self._backlog:
+            return False
+        return not (self._backlog.is_finished() and self._shared.is_empty())
+
+    def _run_requests(self) -> None:
+        """Until `stop`. Of several threads, none is the main one, so that it can always return."""
+        if self.capacity == 1:
+            self._work()
+            return
+        threads = [
+            threading.Thread(
+                target=thread_context().run, args=[self._work], name=f"request-{n}", daemon=True
+            )
+            for n in range(self.capacity)
+        ]
+        for thread in threads:
+            thread.start()
+        self._serving.acquire()
+        deadline = monotonic() + _EXIT_WAIT
+        for thread in threads:
+            thread.join(max(deadline - monotonic(), 0))
+
+    def _frame_of(self, thread: Any) -> FrameType | None:
+        return sys._current_frames().get(thread)
+
     def _work(self) -> None:
-        thread = threading.get_ident()
-        is_complete: bool | None
+        thread = native.get_ident()
         while turn := self._scheduler.take():
-            arrival, _, connection = turn
-            try:
-                if not self.limit.is_set:
-                    is_complete = connection.read()
-                elif (is_complete := self._read_within_limit(connection)) is None:
-                    self._scheduler.park(connection)  # which releases it
-                    continue
-            except BadRequest as error:
-                self._transfers.refuse(connection, error)
-            except OSError as error:
-                self._cuts.note_failure(connection, error)
-                connection.close()
+            self._take_turn(turn, thread)
+
+    def _take_turn(self, turn: Turn, thread: object) -> None:
+        arrival, _, connection = turn
+        is_new = not connection.active
+        try:
+            is_ready = (
+                self._read_within_limit(connection) if self.limit.is_set else connection.read()
+            )
+        except BadRequest as error:
+            self._transfers.refuse(connection, error)
+        except OSError as error:
+            if is_new and connection.is_tls and monotonic() - arrival > OVERLOAD_WAIT:
+                self._scheduler.note_overload()  # it left before its handshake
+            self._scheduler.repeat_turn()
+            self._cuts.note_failure(connection, error)
+            connection.close()
+        else:
+            if is_ready is None:
+                self._scheduler.park(connection)  # which releases it
+            elif is_ready and not connection.reader.owes_continue:
+                self._attend(connection, arrival, thread)
+            elif connection.reader.has_begun:
+                self._transfers.finish(connection)
             else:
-                if is_complete and not connection.reader.owes_continue:
-                    self._attend(connection, arrival, thread)
-                elif connection.reader.has_begun:
-                    self._transfers.finish(connection)
-                else:
-                    self._await_first_byte(connection)
+                self._await_first_byte(connection)
 
     def _read_within_limit(self, connection: HttpConnection) -> bool | None:
         """Like `read`, but None if its request must go to another worker."""
@@ -197,64 +282,78 @@ class WsgiEngine(MovingEngine):
             is_excess = self.limit.is_reached and not (connection.is_counted or self._closing)
             if is_excess and connection.can_move_now:
                 return None
-            is_complete = connection.read()
+            is_ready = connection.read()
             if connection.reader.has_begun and not connection.is_counted:
                 connection.is_counted = True
                 self.limit.count_request()
             self.limit.check(len(self._connections.open) if self.tls else 0, self.withdraw)
-            return is_complete
+            return is_ready
 
-    def _attend(self, connection: HttpConnection, arrival: float, thread: int) -> None:
+    def _attend(self, connection: HttpConnection, arrival: float, thread: object) -> None:
         request, now = connection.reader.take(), monotonic()
         connection.is_counted = False
         wait = now - arrival
+        is_abandoned = False
         if wait > _LONG_WAIT:
-            if request.method in (b"GET", b"HEAD") and connection.has_event():
-                request.close()
-                connection.close()
-                return
             if connection.is_tcp:  # its end may have come while it was queued
                 wait = min(wait, connection.quiet_for())
+            is_abandoned = self._is_abandoned(connection, request, wait)
+        elif not (connection.is_tcp or connection.active) and connection.has_event():
+            # Nothing tells how long it was in a unix socket's queue, but it was too long.
+            self._scheduler.note_overload()
         is_over_limit = len(self._connections.open) > self._max_connections
         keep_alive = (
             request.keep_alive
             and self._keep_alive > 0
-            and not is_over_limit
-            and connection.fd < self._scheduler.first_spare_fd
+            and not (is_over_limit or is_abandoned)
+            and connection.fd < self._scheduler.descriptors.first_spare
             and (not self._leaving or (connection.movable and not self._closing))
         )
         response = WsgiResponse(self._rules, connection, request, keep_alive, now)
         if request.environ["PATH_INFO"] in self._handler.control_routes:
-            self._start_control(connection, request, response)
+            self._start_control(response)
             return
         self.activity.record_wait(wait)
-        if is_over_limit:
-            self._refuse(connection, request, response, "too many connections", "limit_concurrency")
+        if is_abandoned:
+            self._scheduler.repeat_turn()
+            self._refuse(response, "its client seems to have left while it waited")
+        elif is_over_limit:
+            self._refuse(response, "too many connections; see limit_concurrency")
         elif wait > self._max_wait:
-            self._refuse(connection, request, response, "it waited too long", "max_queue_wait")
+            self._refuse(response, "it waited too long; see max_queue_wait")
         else:
-            self._busy[thread] = request, response
-            self._handler.answer(request, response)
-            del self._busy[thread]
-        self._pass_on(connection, request, response)
+            self._busy[response] = thread
+            try:
+                self._answer(response)
+            finally:
+                del self._busy[response]
+        self._pass_on(response)
 
-    def _refuse(
-        self,
-        connection: HttpConnection,
-        request: WsgiRequest,
-        response: WsgiResponse,
-        why: str,
-        see: str,
-    ) -> None:
-        self._cuts.note(f"refused a request with 503: {why}; see {see}", connection, request)
-        self._handler.refuse(request, response)
+    def _is_abandoned(self, connection: HttpConnection, request: WsgiRequest, wait: float) -> bool:
+        """Whether to skip a request whose client has closed, or perhaps only half closed."""
+        if wait <= OVERLOAD_WAIT or not connection.has_event(select.POLLRDHUP):
+            return False
+        self._scheduler.note_overload()
+        # Any other method may have been sent for its effect. It runs unless the queue is so long
+        # that the kernel's would have overflowed.
+        longest = min(self.settings.backlog, self._scheduler.descriptors.first_spare // 2)
+        return request.method in (b"GET", b"HEAD") or self._scheduler.queued >= longest
 
-    def _start_control(
-        self, connection: HttpConnection, request: WsgiRequest, response: WsgiResponse
-    ) -> None:
+    def _answer(self, response: WsgiResponse) -> None:
+        request = response.request
+        if request.body:
+            patience = self.settings.timeout or STALL_LIMIT
+            request.read_body_from(open_upload(request.body, response, patience))
+        self._handler.answer(request, response)
+
+    def _refuse(self, response: WsgiResponse, why: str) -> None:
+        self._cuts.note(f"refused a request with 503: {why}", response.connection, response.request)
+        self._handler.refuse(response.request, response)
+
+    def _start_control(self, response: WsgiResponse) -> None:
         def answer() -> None:
-            self._handler.answer_control(request, response)
-            self._pass_on(connection, request, response)
+            self._handler.answer_control(response.request, response)
+            self._pass_on(response)
 
         if len(steering.waiting) < steering.MAX_WAITING:
             # It may wait for a whole rollout, and must not keep a request thread meanwhile.
@@ -262,11 +361,12 @@ class WsgiEngine(MovingEngine):
         else:
             answer()
 
-    def _pass_on(
-        self, connection: HttpConnection, request: WsgiRequest, response: WsgiResponse
-    ) -> None:
+    def _pass_on(self, response: WsgiResponse) -> None:
+        connection, request = response.connection, response.request
         request.close()
-        if response.is_buffered:
+        if request.body and request.is_whole:
+            connection.reader.preload(request.body.unparsed)
+        if response.is_buffered or not request.is_whole:
             self._transfers.finish(connection, is_last=not response.keep_alive)
         elif response.is_gone or connection.sock.fileno() < 0:  # the app may have closed it
             connection.close()
@@ -317,7 +417,9 @@ class WsgiEngine(MovingEngine):
         stalled.sort(key=lambda each: each[0])
         reason = "descriptors ran short (see ulimit -n), and it had stalled longest"
         has_freed = False
-        for since, connection in stalled[: self._scheduler.first_spare_fd // _CUT_SHARE + 1]:
+        for since, connection in stalled[
+            : self._scheduler.descriptors.first_spare // _CUT_SHARE + 1
+        ]:
             if self._scheduler.withdraw_idle(connection, since):
                 self._cuts.note(f"cut a connection: {reason}", connection, None)
                 connection.close()

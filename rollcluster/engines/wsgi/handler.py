@@ -1,6 +1,7 @@
 """Runs the app for one request, and counts and logs the outcome."""
 
 import logging
+import math
 from http import HTTPStatus
 from time import monotonic
 from wsgiref.types import WSGIApplication, WSGIEnvironment
@@ -34,7 +35,9 @@ class RequestHandler:
 
     def answer(self, request: WsgiRequest, response: WsgiResponse) -> None:
         environ, activity = request.environ, self._activity
-        slot = activity.begin(request.method, request.target, response.began)
+        slot = response.slot = activity.begin(request.method, request.target, response.began)
+        if request.takes_over:
+            activity.mark_stream(slot)
         environ["wsgi.early_hints"] = response.send_early_hints
         app = self._front.admit(environ, request.prefix)
         if app is not self._front.app:  # a refusal, after which gunicorn closes
@@ -42,9 +45,10 @@ class RequestHandler:
         if not environ["SERVER_PORT"]:
             _name_unix_server(environ)
         has_raised = not _run(app, request, response)
+        response.progress = math.inf
         seconds = monotonic() - response.began
         activity.end(slot, seconds)
-        if has_raised or response.code >= 500:
+        if (has_raised or response.code >= 500) and not response.is_cut:
             activity.count_error(request.method, request.target)
         if self._logs_access:
             _log(request, response, seconds)

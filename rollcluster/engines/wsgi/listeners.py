@@ -1,17 +1,14 @@
 """Where new connections come from: the listening sockets, and in a stop what was queued there."""
 
+import os
+import resource
 import socket
 from collections.abc import Sequence
 
+from rollcluster.common import native
+from rollcluster.common.descriptors import LOW_DESCRIPTORS, lift, open_socket
 from rollcluster.engines.backlog import StopQueue
 from rollcluster.engines.wsgi.connection import ConnectionFactory, HttpConnection
-
-
-class _QuickSocket(socket.socket):
-    """`accept` reads these two, and the standard ones build an enum each time."""
-
-    family = socket.SocketType.family  # type: ignore[assignment]
-    type = socket.SocketType.type  # type: ignore[assignment]
 
 
 class Acceptor:
@@ -20,16 +17,17 @@ class Acceptor:
         if not self.is_unix:
             # Or one thread could accept two connections before either had sent its request.
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)
-        self.sock = _QuickSocket(sock.family, sock.type | socket.SOCK_NONBLOCK, 0, sock.detach())
-        self.is_tls = bool(factory.tls)
+        self._sock = sock
         self._factory = factory
-        self._environ = factory.environ_at(self.sock.getsockname())
+        self._environ = factory.environ_at(sock.getsockname())
 
     def fileno(self) -> int:
-        return self.sock.fileno()
+        return self._sock.fileno()
 
     def accept(self) -> HttpConnection:
-        sock, peer = self.sock.accept()
+        sock, peer = self._sock.accept()
+        if sock.fileno() >= LOW_DESCRIPTORS or type(sock) is not native.Socket:  # or gevent's
+            sock = open_socket(lift(sock.detach()))
         return self._factory.make(sock, peer, self._environ)
 
 
@@ -44,4 +42,26 @@ class StopAcceptor(StopQueue):
 
     def accept(self) -> HttpConnection:
         """Raises `EOFError` at the end."""
-        return self._factory.take_over(self.take(), plain=False)
+        return self._factory.take_over(self.take())
+
+
+class DescriptorBudget:
+    """Keeps the last descriptors below `ulimit -n` from connections, so that the app has some."""
+
+    def __init__(self) -> None:
+        self._sample = os.eventfd(0, os.EFD_CLOEXEC)
+        self.read_limit()
+
+    def read_limit(self) -> None:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        spare = min(max(limit // 8, 8), 256)
+        self.first_spare = limit - spare  # from here on, a connection gets one request only
+        self._first_apps = self.first_spare + spare // 4
+
+    def is_spent(self) -> bool:
+        try:
+            next_free = lift(os.dup(self._sample))
+        except OSError:
+            return True
+        os.close(next_free)
+        return next_free >= self._first_apps

@@ -1,4 +1,4 @@
-"""Turns a connection's bytes into requests, each with gunicorn's environ and its whole body."""
+"""Turns a connection's bytes into requests, each with gunicorn's environ and its body."""
 
 import io
 from contextlib import suppress
@@ -14,6 +14,7 @@ from rollcluster.engines.wsgi.buffers import PART_OVERHEAD, Spool
 from rollcluster.settings import MB, Settings
 
 MAX_FIELDS = 256  # the parser has room for no more
+MAX_REPLAY = 32 * 1024  # of a request that has been read, and can still move to another worker
 _LONGEST_LINE = MB  # what a limit of 0 means, since the parser needs a number
 _STATUS_OF = {
     h1c.LimitRequestLine: HTTPStatus.REQUEST_URI_TOO_LONG,
@@ -24,7 +25,6 @@ _PROXY_FIELDS = (b"SCRIPT_NAME", b"PATH_INFO")
 _DROPPED = ""  # the key of a field that must not reach the app
 _MAX_KEYS = 1000
 _FEW_CHUNKS = 16
-_MAX_REPLAY = 32 * 1024
 
 
 class BadRequest(Exception):
@@ -34,11 +34,13 @@ class BadRequest(Exception):
         super().__init__(reason)
         self.status = status
 
+    @classmethod
+    def from_parser(cls, error: ValueError) -> "BadRequest":
+        """H1CProtocol raises a `ParseError` that is not exported."""
+        return cls(_STATUS_OF.get(type(error), HTTPStatus.BAD_REQUEST), str(error))
+
     def answer(self) -> bytes:
-        refusal = Refusal(self.status, str(self))
-        fields = "".join(f"{name}: {value}\r\n" for name, value in refusal.headers)
-        head = f"HTTP/1.1 {self.status.value} {self.status.phrase}\r\n{fields}\r\n"
-        return head.encode() + refusal.body
+        return Refusal(self.status, str(self)).encode()
 
 
 class RequestRules:
@@ -49,7 +51,13 @@ class RequestRules:
         self.fields = min(_limit(settings.limit_request_fields, 100, MAX_FIELDS), MAX_FIELDS)
         self.field_size = _limit(settings.limit_request_field_size, 8190, _LONGEST_LINE)
         self.max_body = settings.max_body
+        self.streams_uploads = settings.stream_uploads
         self.keys: dict[bytes, str] = {}
+
+    def check_size(self, size: int) -> None:
+        if 0 < self.max_body < size:
+            reason = f"the body is larger than {self.max_body} bytes (see max_body)"
+            raise BadRequest(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, reason)
 
     def key_for(self, name: bytes) -> str:
         """The environ's key for a field, which `keys` then remembers."""
@@ -67,13 +75,15 @@ class RequestRules:
 
 class WsgiRequest:
     __slots__ = (
-        "_file", "environ", "is_http_10", "keep_alive", "method", "prefix", "takes_over", "target",
+        "_file", "body", "environ", "is_http_10", "keep_alive", "method", "prefix", "takes_over",
+        "target",
     )  # fmt: skip
 
     def __init__(
         self, parser: h1c.H1CProtocol, environ: WSGIEnvironment, prefix: str | None
     ) -> None:
         self._file: BinaryIO | None = None
+        self.body: BodyReader | None = None  # if it was taken before all of that had arrived
         self.environ = environ
         self.prefix = prefix  # a proxy's SCRIPT_NAME
         self.method: bytes = parser.method
@@ -96,6 +106,10 @@ class WsgiRequest:
         if self.is_http_10:
             environ["SERVER_PROTOCOL"] = "HTTP/1.0"
 
+    @property
+    def is_whole(self) -> bool:
+        return not self.body or self.body.is_complete
+
     def read_body_from(self, file: BinaryIO) -> None:
         self._file = self.environ["wsgi.input"] = file
 
@@ -105,8 +119,44 @@ class WsgiRequest:
         del self.environ  # it leads back here, and a cycle would wait for the garbage collector
 
 
+class BodyReader:
+    """Parses the rest of a request that the app has been given already."""
+
+    def __init__(
+        self, rules: RequestRules, parser: h1c.H1CProtocol, chunks: list[bytes], owes_continue: bool
+    ) -> None:
+        self._rules = rules
+        self._parser = parser
+        self._chunks = chunks  # which the parser appends to
+        self._taken = 0
+        self.owes_continue = owes_continue
+        self.is_complete = False
+
+    @property
+    def unparsed(self) -> bytes:
+        """What followed the body."""
+        return bytes(self._parser.remaining()).lstrip(b"\r\n")
+
+    def feed(self, data: bytes) -> None:
+        try:
+            self._parser.feed(data)
+        except ValueError as error:
+            raise BadRequest.from_parser(error) from None
+        self._rules.check_size(self._taken + sum(map(len, self._chunks)))
+        self.is_complete = self._parser.is_complete
+
+    def take(self) -> bytes:
+        data = b"".join(self._chunks)
+        self._chunks.clear()
+        self._taken += len(data)
+        return data
+
+
 class RequestReader:
-    """Is fed until a request is complete, which must be taken before it is fed again."""
+    """Is fed until a request is ready for the app, which must be taken before it is fed again.
+
+    That is when it is whole, or under `stream_uploads` when its head is.
+    """
 
     __slots__ = (
         "_base", "_body_size", "_chunks", "_fed", "_from_proxy", "_parser", "_rules", "_spool",
@@ -136,7 +186,7 @@ class RequestReader:
     @property
     def replay(self) -> bytes | None:
         """What would bring another reader to where this one is, if that is little."""
-        if self._fed is None or len(self._fed) + len(self.unparsed) > _MAX_REPLAY:
+        if self._fed is None or len(self._fed) + len(self.unparsed) > MAX_REPLAY:
             return None
         return self._fed + self.unparsed
 
@@ -151,21 +201,20 @@ class RequestReader:
         if in_head and not self.head_memory:
             data = data.lstrip(b"\r\n")  # some clients end a body with a line break
         if self._fed is not None:
-            self._fed = self._fed + data if len(self._fed) + len(data) <= _MAX_REPLAY else None
+            self._fed = self._fed + data if len(self._fed) + len(data) <= MAX_REPLAY else None
         known = len(chunks)
         try:
             parser.feed(data)
             if in_head and not parser.method:
                 self._check_unfinished_head()
-        except ValueError as error:  # H1CProtocol raises a ParseError that is not exported
+        except ValueError as error:
             if in_head and parser.method:  # a fault of the head's comes before the body's
                 self.request = self._read_head()
-            status = _STATUS_OF.get(type(error), HTTPStatus.BAD_REQUEST)
-            raise BadRequest(status, str(error)) from None
+            raise BadRequest.from_parser(error) from None
         if in_head and parser.method:
             self.request = self._read_head()
         size = self._count_body(known) if len(chunks) > known else 0
-        if parser.is_complete:
+        if parser.is_complete or (self.request and self._rules.streams_uploads):
             self.is_complete = True
         elif in_head:
             self.head_memory += len(data) - size
@@ -184,6 +233,8 @@ class RequestReader:
 
     def spill(self) -> None:
         """Move the body to disk. May be tried again after an `OSError`."""
+        if self._rules.streams_uploads:  # it holds one read at most
+            return
         chunks = self._chunks
         if len(chunks) > _FEW_CHUNKS:
             chunks[:] = [b"".join(chunks)]
@@ -196,6 +247,8 @@ class RequestReader:
     def take(self) -> WsgiRequest:
         request, parser = self.request, self._parser
         assert request
+        if not parser.is_complete:
+            return self._take_unfinished(request)
         if self._spool:
             request.read_body_from(self._spool.reader())
             self._spool = None
@@ -223,15 +276,25 @@ class RequestReader:
         self._chunks.clear()
         self.body_memory = 0
 
+    def _take_unfinished(self, request: WsgiRequest) -> WsgiRequest:
+        request.body = BodyReader(
+            self._rules, self._parser, self._chunks, _expects_continue(request)
+        )
+        self._chunks = []
+        self._parser = self._new_parser()
+        self._body_size = self.body_memory = self.head_memory = 0
+        self.request, self.is_complete, self._fed = None, False, b""
+        return request
+
     def _new_parser(self) -> h1c.H1CProtocol:
         rules = self._rules
-        # Keywords would cost a microsecond. First come six callbacks, of which this is on_body;
-        # last come two kinds of leniency, and no limit to what may follow a request.
         return h1c.H1CProtocol(
-            None, None, None, None, self._chunks.append, None,
-            rules.line, rules.fields, rules.field_size,
-            False, False, 0,
-        )  # fmt: skip
+            on_body=self._chunks.append,
+            limit_request_line=rules.line,
+            limit_request_fields=rules.fields,
+            limit_request_field_size=rules.field_size,
+            limit_remaining=0,  # no limit to what may follow a request
+        )
 
     def _check_unfinished_head(self) -> None:
         """H1CProtocol judges only whole lines, and a TLS hello, for one, may never end its line."""
@@ -256,9 +319,9 @@ class RequestReader:
         if "HTTP_EXPECT" in environ:
             if set(environ["HTTP_EXPECT"].lower().split(",")) != {"100-continue"}:
                 raise BadRequest(HTTPStatus.EXPECTATION_FAILED, "only 100-continue can be expected")
-            self.owes_continue = not request.is_http_10
+            self.owes_continue = _expects_continue(request) and not self._rules.streams_uploads
         if "CONTENT_LENGTH" in environ:
-            self._check_size(parser.content_length)
+            self._rules.check_size(parser.content_length)
         return request
 
     def _read_proxy_fields(self, environ: WSGIEnvironment) -> str | None:
@@ -276,17 +339,16 @@ class RequestReader:
         size = sum(map(len, self._chunks[known:]))
         self._body_size += size
         self.body_memory += size + PART_OVERHEAD
-        self._check_size(self._body_size)
+        self._rules.check_size(self._body_size)
         return size
-
-    def _check_size(self, size: int) -> None:
-        if 0 < (limit := self._rules.max_body) < size:
-            reason = f"the body is larger than {limit} bytes (see max_body)"
-            raise BadRequest(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, reason)
 
 
 def _limit(setting: int | None, default: int, most: int) -> int:
     return default if setting is None else setting or most
+
+
+def _expects_continue(request: WsgiRequest) -> bool:
+    return "HTTP_EXPECT" in request.environ and not request.is_http_10
 
 
 def _asks_for_upgrade(environ: WSGIEnvironment) -> bool:

@@ -1,21 +1,27 @@
 """Writes an app's answer as gunicorn would, and leaves what the socket refuses to `Transfers`."""
 
 import functools
+import io
 import math
 import os
 import re
 import select
 import stat
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from email.utils import formatdate
 from time import monotonic, time
+from types import GeneratorType
 from typing import Any
 
+from rollcluster.common.activity import ActivityWriter, RequestSlot
+from rollcluster.engines.limits import Refusal
 from rollcluster.engines.wsgi.buffers import FileSpan, preserve
 from rollcluster.engines.wsgi.connection import MORE_FOLLOWS, NO_WAIT, HttpConnection
 from rollcluster.engines.wsgi.request import WsgiRequest
-from rollcluster.engines.wsgi.transfers import Transfers
+from rollcluster.engines.wsgi.transfers import CONTINUE, Transfers
 from rollcluster.settings import Settings
+from rollcluster.wire.channel import wait_for
 
 _STATUS = re.compile(r"[0-9]{3}(?: [ \t\x21-\x7e\x80-\xff]*)?")
 _NAME = re.compile(r"[!#$%&'*+\-.^_`|~0-9A-Za-z]+")
@@ -68,7 +74,8 @@ class FileWrapper:
 class ResponseRules:
     """What all of a worker's responses share."""
 
-    def __init__(self, settings: Settings, transfers: Transfers) -> None:
+    def __init__(self, settings: Settings, transfers: Transfers, activity: ActivityWriter) -> None:
+        self.activity = activity
         self.transfers = transfers
         self.uses_sendfile = settings.sendfile
         self.ordinary_names: set[str] = set()  # known to be valid, and to mean nothing to us
@@ -97,20 +104,9 @@ class ResponseRules:
 
 class WsgiResponse:
     __slots__ = (
-        "_connection",
-        "_head",
-        "_is_chunked",
-        "_left",
-        "_request",
-        "_rules",
-        "began",
-        "code",
-        "has_begun",
-        "is_buffered",
-        "is_gone",
-        "keep_alive",
-        "output_ended",
-        "progress",
+        "_head", "_is_chunked", "_left", "_rules", "began", "code", "connection", "has_begun",
+        "is_buffered", "is_cut", "is_gone", "keep_alive", "output_ended", "progress", "request",
+        "slot",
     )  # fmt: skip
 
     def __init__(
@@ -122,8 +118,8 @@ class WsgiResponse:
         now: float,
     ) -> None:
         self._rules = rules
-        self._connection = connection
-        self._request = request
+        self.connection = connection
+        self.request = request
         self._head = b""
         self._left: int | None = None  # the bytes of body that the client still expects
         self._is_chunked = False
@@ -133,16 +129,20 @@ class WsgiResponse:
         self.has_begun = False  # the head has gone, so the status cannot change
         self.is_buffered = False  # the connection must go to `Transfers` afterwards
         self.is_gone = False  # a write has failed
+        self.is_cut = False  # the engine has ended it, and the app can write no more
         self.output_ended = False
+        self.slot: RequestSlot | None = None
 
     def start(self, status: str, headers: Headers, exc_info: Any = None) -> Callable[[bytes], None]:
         """The app's `start_response`."""
+        if self.is_cut:
+            raise BrokenPipeError("the server has ended this request")
         if exc_info:
             if self.has_begun:
                 raise exc_info[1].with_traceback(exc_info[2])
         elif self.code:
             raise AssertionError("start_response was called twice, without exc_info")
-        code, request, rules = _code_of(status), self._request, self._rules
+        code, request, rules = _code_of(status), self.request, self._rules
         fields, length, connection = "", None, ""
         for name, value in headers:
             if type(value) is not str or not value.isprintable():
@@ -171,6 +171,8 @@ class WsgiResponse:
             fields = "Transfer-Encoding: chunked\r\n" + fields
         elif length is None:
             self.keep_alive = False  # only a close can tell where the body ends
+        if request.body and not request.is_whole:
+            self.keep_alive = False  # the app may never read the rest
         connection = connection or ("keep-alive" if self.keep_alive else "close")
         version = "HTTP/1.0" if request.is_http_10 else "HTTP/1.1"
         head = f"{version} {status}\r\n{rules.own_fields()}Connection: {connection}\r\n{fields}\r\n"
@@ -178,12 +180,14 @@ class WsgiResponse:
         self.code = code
         return self.write
 
-    def write(self, data: bytes, may_wait: bool = True) -> None:
+    def write(self, data: bytes) -> None:
+        """The callable that `start_response` returns."""
+        self._write(data)
+        self._keep_pace()
+
+    def _write(self, data: bytes) -> None:
         if not isinstance(data, bytes):
             raise TypeError(f"the app's body must be bytes, not {type(data).__name__}")
-        if self.is_buffered and may_wait and data and self._left != 0:
-            self.progress = math.inf
-            self._rules.transfers.wait_for_room(self._connection)
         before, after = b"" if self.has_begun else self._take_head(), b""
         if self._left is not None:
             if len(data) > self._left:
@@ -191,7 +195,7 @@ class WsgiResponse:
             self._left -= len(data)
         elif self._is_chunked and data:
             before, after = before + b"%X\r\n" % len(data), b"\r\n"
-        is_last = self._left == 0 and not self.keep_alive and not self._request.takes_over
+        is_last = self._left == 0 and not self.keep_alive and not self.request.takes_over
         # With that flag, the end of the connection leaves in the same packet as the answer.
         flags = MORE_FOLLOWS if is_last else NO_WAIT
         if len(data) <= _WORTH_JOINING:
@@ -202,24 +206,33 @@ class WsgiResponse:
             self._send(after, NO_WAIT)
         if is_last and not (self.is_buffered or self.output_ended):
             self.output_ended = True
-            self._connection.end_output()
+            self.connection.end_output()
         self.progress = monotonic()
 
     def write_all(self, body: Iterable[bytes]) -> None:
-        if not (isinstance(body, FileWrapper) and self._write_file(body)):
-            may_wait = type(body) is not list  # whose chunks are all made already
+        if type(body) is list:  # whose chunks are all made already
             for data in body:
-                self.write(data, may_wait)
+                self._write(data)
+        elif not (isinstance(body, FileWrapper) and self._write_file(body)):
+            # Frameworks wrap a finished answer too, so one chunk alone does not make a stream.
+            is_stream = type(body) is GeneratorType
+            for data in body:
+                self._write(data)
+                if self._left != 0 and self.slot:
+                    self._rules.activity.mark_stream(self.slot)
+                if is_stream:
+                    self._keep_pace()
+                is_stream = True
         if self._is_chunked:
             self._send(_LAST_CHUNK if self.has_begun else self._take_head() + _LAST_CHUNK, NO_WAIT)
         elif not self.has_begun:
-            self.write(b"")
+            self._write(b"")
         if self._left:
             self.keep_alive = False  # or the client would wait for the rest
 
     def send_early_hints(self, headers: Iterable[tuple[str | bytes, str | bytes]]) -> None:
         """The app's `wsgi.early_hints`."""
-        if self.has_begun or self._request.is_http_10:
+        if self.has_begun or self.request.is_http_10:
             return
         head = "HTTP/1.1 103 Early Hints\r\n"
         for field in headers:
@@ -228,11 +241,46 @@ class WsgiResponse:
             head += f"{name}: {_checked_value(name, value)}\r\n"
         self._send(f"{head}\r\n".encode("latin-1"), NO_WAIT)
 
+    def send_continue(self) -> None:
+        if not self.has_begun:
+            self._send(CONTINUE, NO_WAIT)
+
+    def wait_for_client(self, event: int, timeout: float) -> bool:
+        """This time does not count towards a hang."""
+        self.progress = math.inf
+        try:
+            return wait_for(self.connection.fd, event, timeout)
+        finally:
+            self.progress = monotonic()
+
+    def cut_short(self, refusal: Refusal) -> None:
+        """End it, with this answer unless the app's has begun. Any thread may call this."""
+        may_answer = not (self.has_begun or self.is_gone or self.request.takes_over)
+        self.is_cut = self.is_gone = True
+        self.keep_alive = False
+        if may_answer:
+            self.code = refusal.status.value
+            with suppress(OSError):
+                self.connection.send(refusal.encode())
+        self.connection.end_output()
+
     def abandon(self) -> None:
         """Forget an answer that has not begun, and make this request the connection's last."""
         self.keep_alive = False
-        if not self.has_begun:
+        if not (self.has_begun or self.is_cut):
             self.code = 0
+
+    def _keep_pace(self) -> None:
+        if not self.is_buffered:
+            return
+        self.progress = math.inf
+        try:
+            self._rules.transfers.keep_pace(self.connection)
+        except OSError:
+            self.is_gone = True
+            raise
+        finally:
+            self.progress = monotonic()
 
     def _take_head(self) -> bytes:
         if not self.code:
@@ -242,7 +290,7 @@ class WsgiResponse:
 
     def _cut_to_length(self, data: bytes, unsent_head: bytes) -> bytes:
         # No write could fail, so an endless answer to HEAD would otherwise outlast its client.
-        if not (self._left or unsent_head) and self._connection.has_event(select.POLLRDHUP):
+        if not (self._left or unsent_head) and self.connection.has_event(select.POLLRDHUP):
             self.is_gone = True
             raise BrokenPipeError("the client has its whole answer, and has hung up")
         return data[: self._left]
@@ -250,13 +298,16 @@ class WsgiResponse:
     def _write_file(self, wrapper: FileWrapper) -> bool:
         if self._left == 0:
             return True
+        if type(wrapper.filelike) is io.BytesIO:
+            self._write(wrapper.filelike.read())
+            return True
         if not (self.code and self._rules.uses_sendfile and (region := wrapper.region())):
             return False
         fd, offset, end = region
         if self._left is not None:
             end = min(end, offset + self._left)
         if end - offset <= _SMALL_FILE:
-            self.write(os.pread(fd, end - offset, offset), may_wait=False)
+            self._write(os.pread(fd, end - offset, offset))
             return True
         try:
             span = preserve(fd, offset, end)
@@ -279,10 +330,12 @@ class WsgiResponse:
         return True
 
     def _send(self, data: bytes, flags: int) -> None:
+        if self.is_cut:
+            raise BrokenPipeError("the server has ended this request")
         sent = 0
         if data and not self.is_buffered:
             try:
-                sent = self._connection.send(data, flags)
+                sent = self.connection.send(data, flags)
             except OSError:
                 self.is_gone = True
                 raise
@@ -292,7 +345,7 @@ class WsgiResponse:
     def _buffer(self, data: bytes | FileSpan, offset: int = 0) -> None:
         self.is_buffered = True
         try:
-            self._rules.transfers.send(self._connection, self._request, data, offset)
+            self._rules.transfers.send(self.connection, self.request, data, offset)
         except OSError:
             self.is_gone = True
             raise

@@ -11,23 +11,24 @@ import math
 import os
 import select
 import tempfile
-import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from http import HTTPStatus
 from time import monotonic
 
+from rollcluster.common import native
 from rollcluster.engines.wsgi.buffers import FileSpan, OutputBuffer
 from rollcluster.engines.wsgi.connection import STALL_LIMIT, HttpConnection
 from rollcluster.engines.wsgi.cuts import CutLog
 from rollcluster.engines.wsgi.request import BadRequest, WsgiRequest
 from rollcluster.settings import GB, MB
+from rollcluster.wire.channel import wait_for
 
 log = logging.getLogger("rollcluster")
 
 # For each client:
 BODY_IN_MEMORY = MB
-STREAM_BUFFER = 32 * MB  # beyond this, the thread that makes a stream waits
+STREAM_BUFFER = 32 * MB  # how far a stream may run ahead, when its thread is needed
 # For all of a worker's clients together:
 MEMORY_KEPT = 32 * MB  # beyond this, what has waited for a second goes to disk
 MEMORY_LIMIT = 128 * MB  # and beyond this, all that is new does
@@ -41,8 +42,9 @@ _PAUSED_AFTER, _STALLED_AFTER = 0.25, 2.0
 _WORTH_A_FILE = 16 * 1024
 _LINGER, _LONGEST_LINGER = 2.0, 30.0
 _SWEEP_EVERY = 1.0
+_LOOK_EVERY = 0.01  # whether the thread of a stream is needed
 _MAX_FLUSH = 4 * MB  # in one turn, so that others get theirs
-_CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
+CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
 
 class Transfer:
@@ -75,6 +77,10 @@ class Transfer:
             if self._trickled >= _REAL_PROGRESS:
                 self.real_progress, self._trickled = self.progress, 0
 
+    def check_client(self) -> None:
+        if self.is_cut:
+            raise BrokenPipeError(errno.EPIPE, "the client has gone, or was cut off")
+
     def let_go(self, is_last: bool) -> None:
         self.has_thread, self.is_last = False, is_last
         self.progress = monotonic()  # the time until now was the app's
@@ -94,14 +100,18 @@ class Transfers:
         on_idle: Callable[[HttpConnection], None],
         on_request: Callable[[HttpConnection], None],
         free_descriptors: Callable[[], bool],
+        is_starved: Callable[[], bool],
     ) -> None:
         self._cuts = cuts
         self._patience = patience or math.inf
         self._on_idle = on_idle
         self._on_request = on_request
         self._free_descriptors = free_descriptors
-        self._epoll = select.epoll()
-        self._lock = threading.Condition()  # notified when a stream's output has shrunk
+        self._is_starved = is_starved
+        self._epoll = native.epoll()
+        self._stop_event = os.eventfd(0, os.EFD_CLOEXEC)
+        self._epoll.register(self._stop_event, select.EPOLLIN)
+        self._lock = native.RLock()
         self._all: dict[HttpConnection, Transfer] = {}
         self._watched: dict[int, Transfer] = {}
         self._spilling: Transfer | None = None  # room is being made for it, so it must stay
@@ -126,20 +136,22 @@ class Transfers:
             else:
                 transfer.output.add(data, offset)
             self._advance(transfer)
-            if transfer.is_cut:
-                raise BrokenPipeError(errno.EPIPE, "the client has gone, or was cut off")
+            transfer.check_client()
 
-    def wait_for_room(self, connection: HttpConnection) -> None:
-        """The one place where a request thread waits for a client."""
-        with self._lock:
-            transfer = self._all[connection]
-            while transfer.output.unsent > STREAM_BUFFER:
-                self._lock.wait(min(self._patience, _SWEEP_EVERY))
-                if monotonic() - transfer.progress >= self._patience:
-                    self._advance(transfer)  # the client may have read too little to wake epoll
-                if monotonic() - transfer.progress >= self._patience:
+    def keep_pace(self, connection: HttpConnection) -> None:
+        """Wait until a stream's client has taken all so far, unless the thread is needed."""
+        transfer = self._all[connection]
+        while transfer.output.unsent:
+            is_needed = self._is_starved()
+            if is_needed and transfer.output.unsent <= STREAM_BUFFER:
+                return
+            wait_for(connection.fd, select.POLLOUT, _LOOK_EVERY)
+            with self._lock:
+                self._advance(transfer)
+                if is_needed and monotonic() - transfer.progress >= self._patience:
                     reason = f"it read nothing of a stream for {self._patience:g}s (see timeout)"
                     self._cut(transfer, reason)
+        transfer.check_client()
 
     def finish(self, connection: HttpConnection, *, is_last: bool = False) -> None:
         """Take a connection from its request thread."""
@@ -178,6 +190,7 @@ class Transfers:
     def stop(self, reason: str) -> None:
         with self._lock:
             self._stopped = True
+            os.eventfd_write(self._stop_event, 1)
             for transfer in list(self._candidates()):
                 self._cut(transfer, reason)
 
@@ -208,8 +221,6 @@ class Transfers:
     def _step(self, transfer: Transfer) -> None:
         connection, output = transfer.connection, transfer.output
         transfer.note_progress(output.flush(connection, _MAX_FLUSH))
-        if transfer.has_thread and output.unsent <= STREAM_BUFFER:
-            self._lock.notify_all()
         if output.unsent:
             self._watch(transfer, select.EPOLLOUT)
             self._store(transfer)
@@ -232,7 +243,7 @@ class Transfers:
         transfer.note_progress(connection.received - before)
         if reader.owes_continue:
             reader.note_continue_sent()
-            transfer.output.add(_CONTINUE)
+            transfer.output.add(CONTINUE)
             self._step(transfer)
             return
         self._watch(transfer, select.EPOLLIN)
@@ -378,7 +389,6 @@ class Transfers:
         if transfer.has_thread:  # which learns of it at its next write, and then lets go
             self._watch(transfer, 0)
             self._charge(transfer)
-            self._lock.notify_all()
         else:
             self._remove(transfer)
             transfer.connection.close()

@@ -115,9 +115,6 @@ class ConnectionMover:
         free = [worker for worker in serving if not _is_busy(worker)]
         if not free:
             return
-        for worker in serving:
-            if worker.report.waiting:
-                self._shed(worker, worker.report.waiting)
         share = math.ceil(sum(worker.report.movable for worker in free) / len(free))
         crowded = [w for w in free if w.report.movable > max(share + 1, share * TOLERANCE)]
         if not crowded:

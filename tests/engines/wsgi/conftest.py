@@ -1,5 +1,6 @@
 """Runs the engine in the test's own process, where its limits can be made small."""
 
+import os
 import socket
 import threading
 from contextlib import ExitStack
@@ -7,16 +8,18 @@ from contextlib import ExitStack
 import pytest
 
 from rollcluster.common.activity import ActivityWriter
+from rollcluster.common.descriptors import open_shared_queue
 from rollcluster.engines.base import EngineSetup
-from rollcluster.engines.wsgi import transfers
+from rollcluster.engines.wsgi import scheduler, transfers
 from rollcluster.engines.wsgi.engine import WsgiEngine
 from rollcluster.settings import Settings
+from rollcluster.wire.channel import close_all
 from tests.engines.wsgi.raw import Answers, request
 from tests.support.site import until
 
 
 class Served:
-    def __init__(self, app, settings, cleanup, path=None, tls=None):
+    def __init__(self, app, settings, cleanup, path=None, tls=None, queue=()):
         self.address = str(path) if path else ("127.0.0.1", 0)
         self.family = socket.AF_UNIX if path else socket.AF_INET
         listener = socket.create_server(self.address, family=self.family, backlog=1024)
@@ -24,7 +27,12 @@ class Served:
         self.address = listener.getsockname()
         self.released = []
         setup = EngineSetup(
-            app, settings, [listener.detach()], ActivityWriter(), self.released.append
+            app,
+            settings,
+            [listener.detach()],
+            ActivityWriter(),
+            self.released.append,
+            queue=[os.dup(fd) for fd in queue],
         )
         self.engine = WsgiEngine(setup)
         self._cleanup, self._tls = cleanup, tls
@@ -72,10 +80,18 @@ class Served:
 @pytest.fixture
 def serve(monkeypatch):
     monkeypatch.setattr(transfers, "_SWEEP_EVERY", 0.05)
+    monkeypatch.setattr(scheduler, "STARVED_AFTER", 0.2)
     with ExitStack() as cleanup:
-        yield lambda app, path=None, tls=None, **settings: Served(
-            app, Settings(**settings), cleanup, path, tls
+        yield lambda app, path=None, tls=None, queue=(), **settings: Served(
+            app, Settings(**settings), cleanup, path, tls, queue
         )
+
+
+@pytest.fixture
+def shared_queue():
+    fds = open_shared_queue()
+    yield fds
+    close_all(fds)
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def test_a_websocket_may_stay_quiet_past_every_timeout(serve, limits, tmp_path, 
     url = f"{'wss' if secure else 'ws'}://127.0.0.1:{served.address[1]}/"
     with connect_websocket(url, ssl=trust, proxy=None) as websocket:
         time.sleep(0.5)  # the silence is the thing under test
-        assert not served.engine.stuck()
+        assert not served.engine.stalls(time.monotonic())
         websocket.send("x" * 500_000)
         assert websocket.recv(10) == "x" * 500_000
     until(lambda: served.engine.activity.requests == 1)

@@ -4,7 +4,6 @@ import json
 import queue
 import signal
 import socket
-import struct
 import threading
 import time
 from collections import Counter
@@ -95,32 +94,75 @@ def test_a_request_that_waited_too_long_gets_503_and_skips_the_app(serve, tmp_pa
     until(lambda: served.engine.activity.errors == 2)
 
 
-def test_only_a_get_whose_client_has_surely_gone_is_skipped(serve):
+def test_a_get_whose_client_has_closed_in_the_queue_gets_503_and_a_post_runs(serve):
     served = serve(gate := Gate())
     let_go = gate.hold(served)
     for data in request("/gone"), post(b"", target="/gone-post"):
-        with served.send(data).sock as sock:
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        served.send(data).sock.close()
     half_closed = served.send(request("/half-closed"))
     half_closed.sock.shutdown(socket.SHUT_WR)
-    time.sleep(0.1)  # only after a wait is it worth asking
+    time.sleep(0.3)  # the wait is the thing under test
     let_go()
-    assert half_closed.next().status == 200
-    assert sorted(gate.paths) == ["/gone-post", "/half-closed"]
+    assert half_closed.next().status == 503
+    prompt = served.send(request("/prompt"))
+    prompt.sock.shutdown(socket.SHUT_WR)
+    assert prompt.next().status == 200
+    assert sorted(gate.paths) == ["/gone-post", "/prompt"]
 
 
-def test_a_request_that_was_read_in_two_parts_can_still_move(serve):
-    served, other = serve(gate := Gate()), serve(Gate())
-    client = served.send(post(b"body")[:-2])
-    until(lambda: (served.engine.tick().connections, served.engine.tick().movable) == (1, 0))
+def test_once_a_client_has_left_the_newest_go_first_and_every_tenth_is_the_oldest(serve):
+    served = serve(gate := Gate())
     let_go = gate.hold(served)
-    client.sock.sendall(b"dy" + request()[:5])
-    until(lambda: served.engine.tick().waiting == 1)
-    served.engine.shed(1)
-    other.engine.adopt(*served.released)
-    client.sock.sendall(request()[5:])
-    assert [client.next().body, client.next().status] == [b"body", 200]
-    client.sock.close()
+    served.send(request("/gone")).sock.close()
+    clients = []
+    for number in range(14):
+        time.sleep(APART)
+        clients.append(served.send(request(f"/{number}")))
+    let_go()
+    assert all(client.next().status == 200 for client in clients)
+    assert gate.paths == [f"/{number}" for number in (0, *range(13, 4, -1), 1, 4, 3, 2)]
+
+
+def test_overload_is_found_on_a_unix_socket_too(serve, tmp_path):
+    served = serve(gate := Gate(), path=tmp_path / "s")
+    let_go = gate.hold(served)
+    served.send(request("/gone")).sock.close()
+    clients = [served.send(request(f"/{number}")) for number in range(6)]
+    let_go()
+    assert all(client.next().status == 200 for client in clients)
+    assert gate.paths[-5:] == ["/5", "/4", "/3", "/2", "/1"]
+
+
+@pytest.mark.parametrize("unix", [False, True])
+def test_a_request_behind_a_slow_one_goes_to_a_free_worker(serve, tmp_path, shared_queue, unix):
+    busy = serve(gate := Gate(), path=tmp_path / "s" if unix else None, queue=shared_queue)
+    kept, uploading = used_connection(busy), busy.send(post(b"body", target="/upload")[:-2])
+    until(lambda: (busy.engine.tick().connections, busy.engine.tick().movable) == (2, 1))
+    let_go = gate.hold(busy)
+    serve(free := Gate(), queue=shared_queue)
+    kept.sock.sendall(request("/kept"))
+    uploading.sock.sendall(b"dy" + request("/next")[:5])
+    assert [kept.next().status, uploading.next().body] == [200, b"body"]
+    uploading.sock.sendall(request("/next")[5:])
+    assert uploading.next().status == 200
+    assert sorted(free.paths) == ["/kept", "/next", "/upload"]
+    kept.sock.close(), uploading.sock.close()
+    let_go()
+
+
+def test_the_last_worker_to_withdraw_leaves_nothing_in_the_shared_queue(serve):
+    served, successor = serve(gate := Gate()), serve(Gate())
+    clients = [used_connection(served) for _ in range(400)]  # more than it holds
+    let_go = gate.hold(served)
+    for client in clients:
+        client.sock.sendall(request())
+    until(lambda: served.engine.tick().connections < 300)
+    served.engine.withdraw()
+    for connection in served.released:
+        successor.engine.adopt(connection)
+    for client in clients:
+        assert client.next().status == 200
+        client.sock.close()
     let_go()
 
 
@@ -130,9 +172,10 @@ def test_past_its_limit_of_requests_a_worker_passes_all_on(serve, threads):
     clients = [used_connection(served) for _ in range(6)]
     served.engine.limit_requests(3, lambda: reached.append(True))
     clients.pop().sock.close()  # which is no request
+    served.wait_for(connections=5)
     for client in clients:
         client.sock.sendall(request() * 2)
-    until(lambda: len(served.released) == 5)
+    served.wait_for(connections=0)
     served.engine.accept()
     for connection in served.released:
         other.engine.adopt(connection)

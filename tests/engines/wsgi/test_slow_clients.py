@@ -13,6 +13,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from werkzeug.wsgi import ClosingIterator
 
 from rollcluster.engines.wsgi import buffers, cuts
 from rollcluster.settings import MB
@@ -135,6 +136,37 @@ def test_a_stream_that_is_not_read_holds_its_thread_only_for_the_timeout(serve, 
         assert served.ask().status == 200
         assert digest(client.next().body) == digest(LARGE)
     assert digest(served.ask("/stream").body) == digest(LARGE)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_generator_goes_at_its_clients_pace_until_its_thread_is_needed(serve, wrapped):
+    ends = []
+
+    def pieces():
+        try:
+            yield from PIECES
+            ends.append("whole")
+        except GeneratorExit:
+            ends.append("cancelled")
+            raise
+
+    def download(environ, start_response):
+        start_response("200 OK", [])
+        if environ["PATH_INFO"] == "/":
+            return [b"ok"]
+        return ClosingIterator(pieces()) if wrapped else pieces()
+
+    served = serve(download)
+    with served.send(request("/once")).sock as sock:
+        sock.recv(1000)
+        until(lambda: [each.is_stream for each in served.engine.activity.running()] == [True])
+        time.sleep(0.5)  # no thread is free meanwhile, but none is needed
+    assert until(lambda: ends) == ["cancelled"]
+
+    slow = [served.send(request("/once")) for _ in range(3)]
+    assert served.ask().body == b"ok"
+    assert ends.count("whole") == 3
+    assert {digest(client.next().body) for client in slow} == {digest(LARGE)}
 
 
 def test_a_streams_chunks_go_out_while_its_app_is_busy(serve):

@@ -1,0 +1,70 @@
+"""The queue that all WSGI workers draw on, beside the listeners.
+
+A worker with no free thread sends the connections that wait into a socket pair, and whichever
+worker is free takes the first. They belong to the kernel meanwhile, so a crash loses none of them.
+"""
+
+import math
+import mmap
+import os
+import socket
+from collections.abc import Sequence
+
+import msgspec
+
+from rollcluster.common.descriptors import open_shared_queue, open_socket
+from rollcluster.engines.base import IdleConnection
+from rollcluster.engines.wsgi.request import MAX_REPLAY
+
+_LARGEST_ENTRY = MAX_REPLAY + 1024
+_decode = msgspec.msgpack.Decoder(tuple[float, IdleConnection]).decode
+
+
+class SharedQueue:
+    def __init__(self, fds: Sequence[int]) -> None:
+        """With no descriptors, it is this worker's alone."""
+        inlet, outlet, clock = fds or open_shared_queue()
+        self._inlet, self._outlet = open_socket(inlet), open_socket(outlet)
+        self._clock = memoryview(mmap.mmap(clock, 8)).cast("d")
+        os.close(clock)
+
+    @property
+    def last_free(self) -> float:
+        """When any worker last had a thread with nothing to do."""
+        return self._clock[0]
+
+    @last_free.setter
+    def last_free(self, now: float) -> None:
+        self._clock[0] = now
+
+    def fileno(self) -> int:
+        return self._outlet.fileno()
+
+    def put(self, arrival: float, connection: IdleConnection) -> bool:
+        """False if there is no room, as it holds a few hundred. The caller closes its own copy."""
+        entry = msgspec.msgpack.encode((arrival, connection))
+        try:
+            socket.send_fds(self._inlet, [entry], [connection.fd])
+        except OSError:
+            return False
+        return True
+
+    def first_arrival(self) -> float:
+        """Infinite if it is empty."""
+        try:
+            return _decode(self._outlet.recv(_LARGEST_ENTRY, socket.MSG_PEEK))[0]
+        except BlockingIOError:
+            return math.inf
+
+    def is_empty(self) -> bool:
+        return self.first_arrival() == math.inf
+
+    def take(self) -> tuple[float, IdleConnection]:
+        """Raises `BlockingIOError` if another worker was first."""
+        entry, fds, _, _ = socket.recv_fds(self._outlet, _LARGEST_ENTRY, 1)
+        if not fds:  # the kernel had no descriptor for it
+            raise ConnectionAbortedError
+        os.set_inheritable(fds[0], False)
+        os.set_blocking(fds[0], False)
+        arrival, connection = _decode(entry)
+        return arrival, connection._replace(fd=fds[0])
