@@ -2,9 +2,7 @@
 
 import asyncio
 import math
-import os
 import socket
-import ssl
 import sys
 import time
 from abc import ABC, abstractmethod
@@ -18,8 +16,8 @@ from rollcluster import hooks
 from rollcluster.common import native
 from rollcluster.common.activity import ActivityWriter
 from rollcluster.common.descriptors import open_socket
+from rollcluster.engines import tls
 from rollcluster.engines.forwarding import Proxies
-from rollcluster.errors import ConfigError
 from rollcluster.settings import Settings
 from rollcluster.wire.channel import close_all
 from rollcluster.wire.messages import StatusReport
@@ -166,9 +164,8 @@ class HttpEngine(Engine):
         self.listeners = [open_socket(fd) for fd in setup.listeners]
         self.activity = setup.activity
         self.on_release = setup.on_release
-        self.tls = _tls_context(settings)
-        self.proxies = Proxies(settings.forwarded_allow_ips)
-        self.logs_access = settings.access_log or bool(settings.access_logfile)
+        self.tls = tls.prepared()
+        self.proxies = Proxies(settings)
         self.limit = RequestLimit()
         self.pulse_due = math.inf  # an event loop moves this on for as long as it runs
         self.main_thread = native.get_ident()
@@ -227,18 +224,3 @@ class HttpEngine(Engine):
 
 class MovingEngine(HttpEngine):
     """Every HTTP engine is one."""
-
-
-def _tls_context(settings: Settings) -> ssl.SSLContext | None:
-    if not settings.certfile:
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(settings.certfile, settings.keyfile, password="")
-    except OSError as error:
-        files = " and ".join(os.path.abspath(f) for f in (settings.certfile, settings.keyfile) if f)
-        raise ConfigError(
-            f"cannot load TLS from {files}: {error.strerror}; "
-            "give a readable PEM certificate and its unencrypted key"
-        ) from None
-    return context

@@ -209,7 +209,7 @@ class ConnectionFactory:
         self.open: set[HttpConnection] = set()
         self.are_rationed = False  # each that is accepted uses up some of max_requests
         self._keep_alive = engine.settings.keep_alive
-        self._rules = RequestRules(engine.settings)
+        self._rules = RequestRules(engine.settings, engine.proxies)
         self.tls = engine.tls
         self._trusts = engine.proxies.trusts
         self._constant = constant

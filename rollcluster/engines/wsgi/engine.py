@@ -8,6 +8,7 @@ runs the request threads, and passes each connection on.
 import math
 import select
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -54,10 +55,14 @@ class WsgiEngine(MovingEngine):
     def __init__(self, setup: EngineSetup) -> None:
         super().__init__(setup)
         settings = self.settings
+        try:
+            tempfile.gettempdir()
+        except FileNotFoundError:  # a read-only root. Else we leave it: it is often a small tmpfs.
+            tempfile.tempdir = settings.worker_tmp_dir
         self.capacity = settings.threads  # the requests that it runs at once
         self._keep_alive = settings.keep_alive
         self._max_wait = settings.max_queue_wait or math.inf
-        self._max_connections = settings.limit_concurrency or math.inf
+        self._max_in_flight = settings.limit_concurrency or math.inf
         self._cuts = CutLog()
         self._handler = RequestHandler(self)
         self._connections = ConnectionFactory(self, self._handler.constant_environ)
@@ -78,7 +83,9 @@ class WsgiEngine(MovingEngine):
             free_descriptors=self._free_descriptors,
             is_starved=self._scheduler.is_starved,
         )
-        self._rules = ResponseRules(settings, self._transfers, self.activity)
+        self._rules = ResponseRules(
+            settings, self._transfers, self.activity, self._handler.reporter.headers
+        )
         self._busy: dict[WsgiResponse, Any] = {}  # each with the thread that runs the app for it
         self._backlog_ends: Sequence[int] = ()
         self._backlog: StopAcceptor | None = None
@@ -301,7 +308,9 @@ class WsgiEngine(MovingEngine):
         elif not (connection.is_tcp or connection.active) and connection.has_event():
             # Nothing tells how long it was in a unix socket's queue, but it was too long.
             self._scheduler.note_overload()
-        is_over_limit = len(self._connections.open) > self._max_connections
+        is_over_limit = (
+            len(self._connections.open) - self._scheduler.idle_count > self._max_in_flight
+        )
         keep_alive = (
             request.keep_alive
             and self._keep_alive > 0
@@ -318,7 +327,7 @@ class WsgiEngine(MovingEngine):
             self._scheduler.repeat_turn()
             self._refuse(response, "its client seems to have left while it waited")
         elif is_over_limit:
-            self._refuse(response, "too many connections; see limit_concurrency")
+            self._refuse(response, "too many requests are in flight; see limit_concurrency")
         elif wait > self._max_wait:
             self._refuse(response, "it waited too long; see max_queue_wait")
         else:

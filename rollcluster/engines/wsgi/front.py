@@ -11,24 +11,21 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from rollcluster.app import steering
 from rollcluster.engines.base import HttpEngine
 from rollcluster.engines.limits import Refusal
-from rollcluster.logs.handler import ErrorStream
 from rollcluster.wire.messages import Origin
 
-_SECURE_WHEN = {"HTTP_X_FORWARDED_SSL": "on", "HTTP_X_FORWARDED_PROTOCOL": "ssl"}
 _SCHEMES_DISAGREE = Refusal(HTTPStatus(400), "The request's headers disagree about its scheme.")
 _OUTSIDE_PREFIX = Refusal(HTTPStatus(500), "The request's path does not begin with SCRIPT_NAME.")
 _IMMUTABLE = (str, bytes, int, float, frozenset, enum.Enum, type(None))
 
 
 class WsgiFront:
-    def __init__(self, engine: HttpEngine) -> None:
-        self.app: WSGIApplication = engine.app
+    def __init__(self, engine: HttpEngine, app: WSGIApplication) -> None:
+        self.app = app
         self._proxies = engine.proxies
         self._prefix = os.environ.get("SCRIPT_NAME") or None
         self.routes = steering.routes(engine.settings)
         self.constant: WSGIEnvironment = {
             "SCRIPT_NAME": engine.settings.root_path,
-            "wsgi.errors": ErrorStream(),
             "wsgi.input_terminated": True,
             "wsgi.multiprocess": True,
             "wsgi.multithread": engine.settings.threads > 1,
@@ -43,13 +40,8 @@ class WsgiFront:
         """
         if environ["PATH_INFO"] in self.routes:
             return self._steer
-        is_forwarded = (
-            "HTTP_X_FORWARDED_FOR" in environ
-            or "HTTP_X_FORWARDED_PROTO" in environ
-            or "HTTP_X_FORWARDED_SSL" in environ
-            or "HTTP_X_FORWARDED_PROTOCOL" in environ
-        )
-        if is_forwarded and not self._apply_forwarding(environ):
+        is_forwarded = not environ.keys().isdisjoint(self._proxies.environ_keys)
+        if is_forwarded and not self._proxies.apply(environ):
             return refusing(_SCHEMES_DISAGREE)
         if prefix is None:
             prefix = self._prefix
@@ -60,20 +52,6 @@ class WsgiFront:
             environ["SCRIPT_NAME"] = prefix
             environ["PATH_INFO"] = environ["PATH_INFO"].removeprefix(unquoted)
         return self.app
-
-    def _apply_forwarding(self, environ: WSGIEnvironment) -> bool:
-        """False if the headers contradict each other."""
-        proxies = self._proxies
-        if not proxies.trusts(environ["REMOTE_ADDR"]):
-            return True
-        if client := proxies.client_and_port(environ.get("HTTP_X_FORWARDED_FOR", "")):
-            environ["REMOTE_ADDR"], environ["REMOTE_PORT"] = client[0], str(client[1])
-        claims = {environ[key] == word for key, word in _SECURE_WHEN.items() if key in environ}
-        if scheme := proxies.scheme(environ.get("HTTP_X_FORWARDED_PROTO", "")):
-            claims.add(scheme == "https")
-        if claims:
-            environ["wsgi.url_scheme"] = "https" if all(claims) else "http"
-        return len(claims) < 2
 
     def _steer(self, environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
         headers = {

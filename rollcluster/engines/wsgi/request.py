@@ -9,6 +9,7 @@ from wsgiref.types import WSGIEnvironment
 
 import gunicorn_h1c as h1c
 
+from rollcluster.engines.forwarding import Proxies
 from rollcluster.engines.limits import Refusal
 from rollcluster.engines.wsgi.buffers import PART_OVERHEAD, Spool
 from rollcluster.settings import MB, Settings
@@ -21,7 +22,6 @@ _STATUS_OF = {
     h1c.LimitRequestHeaders: HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE,
     h1c.UnsupportedTransferCoding: HTTPStatus.NOT_IMPLEMENTED,
 }
-_PROXY_FIELDS = (b"SCRIPT_NAME", b"PATH_INFO")
 _DROPPED = ""  # the key of a field that must not reach the app
 _MAX_KEYS = 1000
 _FEW_CHUNKS = 16
@@ -46,7 +46,8 @@ class BadRequest(Exception):
 class RequestRules:
     """What all of a worker's readers share. The default limits are gunicorn's."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, proxies: Proxies) -> None:
+        self.proxies = proxies
         self.line = _limit(settings.limit_request_line, 4094, _LONGEST_LINE)
         self.fields = min(_limit(settings.limit_request_fields, 100, MAX_FIELDS), MAX_FIELDS)
         self.field_size = _limit(settings.limit_request_field_size, 8190, _LONGEST_LINE)
@@ -327,12 +328,15 @@ class RequestReader:
     def _read_proxy_fields(self, environ: WSGIEnvironment) -> str | None:
         del environ[_DROPPED]
         prefix = None
-        for name, value in self._parser.headers:
-            if self._from_proxy and name.upper() in _PROXY_FIELDS:
-                key, text = f"HTTP_{name.decode().upper()}", value.decode("latin-1")
+        try:
+            for key, text in self._rules.proxies.underscored(
+                self._parser.headers, self._from_proxy
+            ):
                 environ[key] = f"{environ[key]},{text}" if key in environ else text
                 if key == "HTTP_SCRIPT_NAME":
                     prefix = text
+        except ValueError as error:
+            raise BadRequest(HTTPStatus.BAD_REQUEST, str(error)) from None
         return prefix
 
     def _count_body(self, known: int) -> int:

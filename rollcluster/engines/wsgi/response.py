@@ -74,16 +74,18 @@ class FileWrapper:
 class ResponseRules:
     """What all of a worker's responses share."""
 
-    def __init__(self, settings: Settings, transfers: Transfers, activity: ActivityWriter) -> None:
+    def __init__(
+        self, settings: Settings, transfers: Transfers, activity: ActivityWriter, headers: Headers
+    ) -> None:
+        """`headers` go in every answer."""
         self.activity = activity
         self.transfers = transfers
         self.uses_sendfile = settings.sendfile
         self.ordinary_names: set[str] = set()  # known to be valid, and to mean nothing to us
         self.dropped = set(_HOP_BY_HOP)
-        self._server = ""
+        self._server = "".join(f"{name}: {value}\r\n" for name, value in headers)
         self._sends_date = settings.date_header
         if settings.server_header:
-            self._server = "Server: gunicorn\r\n"
             self.dropped.add("server")
         if settings.date_header:
             self.dropped.add("date")
@@ -105,8 +107,8 @@ class ResponseRules:
 class WsgiResponse:
     __slots__ = (
         "_head", "_is_chunked", "_left", "_rules", "began", "code", "connection", "has_begun",
-        "is_buffered", "is_cut", "is_gone", "keep_alive", "output_ended", "progress", "request",
-        "slot",
+        "headers", "is_buffered", "is_cut", "is_gone", "keep_alive", "output_ended", "progress",
+        "request", "sent", "slot", "status",
     )  # fmt: skip
 
     def __init__(
@@ -125,6 +127,9 @@ class WsgiResponse:
         self._is_chunked = False
         self.keep_alive = keep_alive
         self.code = 0
+        self.status = ""
+        self.headers: Headers = ()
+        self.sent = 0  # bytes of body
         self.began = self.progress = now  # the latter is infinite while we wait for the client
         self.has_begun = False  # the head has gone, so the status cannot change
         self.is_buffered = False  # the connection must go to `Transfers` afterwards
@@ -177,7 +182,7 @@ class WsgiResponse:
         version = "HTTP/1.0" if request.is_http_10 else "HTTP/1.1"
         head = f"{version} {status}\r\n{rules.own_fields()}Connection: {connection}\r\n{fields}\r\n"
         self._head = head.encode("latin-1")
-        self.code = code
+        self.code, self.status, self.headers = code, status, headers
         return self.write
 
     def write(self, data: bytes) -> None:
@@ -195,6 +200,7 @@ class WsgiResponse:
             self._left -= len(data)
         elif self._is_chunked and data:
             before, after = before + b"%X\r\n" % len(data), b"\r\n"
+        self.sent += len(data)
         is_last = self._left == 0 and not self.keep_alive and not self.request.takes_over
         # With that flag, the end of the connection leaves in the same packet as the answer.
         flags = MORE_FOLLOWS if is_last else NO_WAIT
@@ -260,6 +266,7 @@ class WsgiResponse:
         self.keep_alive = False
         if may_answer:
             self.code = refusal.status.value
+            self.status = f"{self.code} {refusal.status.phrase}"
             with suppress(OSError):
                 self.connection.send(refusal.encode())
         self.connection.end_output()
@@ -268,7 +275,7 @@ class WsgiResponse:
         """Forget an answer that has not begun, and make this request the connection's last."""
         self.keep_alive = False
         if not (self.has_begun or self.is_cut):
-            self.code = 0
+            self.code, self.status = 0, ""
 
     def _keep_pace(self) -> None:
         if not self.is_buffered:
@@ -322,6 +329,7 @@ class WsgiResponse:
         except OSError:
             span.close()
             raise
+        self.sent += size
         self._buffer(span)
         if self._is_chunked:
             self._send(b"\r\n", NO_WAIT)

@@ -87,6 +87,10 @@ class Scheduler:
         """How many wait for a thread, but for those in the listeners and the shared queue."""
         return len(self._queue)
 
+    @property
+    def idle_count(self) -> int:
+        return len(self._idle)
+
     def fileno(self) -> int:
         """Readable when something has arrived."""
         return self._epoll.fileno()

@@ -9,7 +9,9 @@ import pytest
 
 from rollcluster.common.activity import ActivityWriter
 from rollcluster.common.descriptors import open_shared_queue
+from rollcluster.config.files import Files
 from rollcluster.engines.base import EngineSetup
+from rollcluster.engines.tls import prepare as prepare_tls
 from rollcluster.engines.wsgi import scheduler, transfers
 from rollcluster.engines.wsgi.engine import WsgiEngine
 from rollcluster.settings import Settings
@@ -26,6 +28,7 @@ class Served:
         listener.setblocking(False)
         self.address = listener.getsockname()
         self.released = []
+        prepare_tls(settings, Files())
         setup = EngineSetup(
             app,
             settings,

@@ -185,14 +185,17 @@ def test_past_its_limit_of_requests_a_worker_passes_all_on(serve, threads):
         client.sock.close()
 
 
-def test_connections_beyond_limit_concurrency_get_503(serve):
-    served = serve(Gate(), limit_concurrency=2)
-    within = [used_connection(served) for _ in range(2)]
+def test_limit_concurrency_counts_requests_in_flight_and_not_idle_connections(serve):
+    served = serve(gate := Gate(), limit_concurrency=2, threads=3)
+    for _ in range(3):
+        used_connection(served)
+    until(lambda: not served.engine.running())
+    holders = [gate.hold(served) for _ in range(2)]
     answer = served.ask()
     assert (answer.status, answer.header("connection")) == (503, "close")
-    within[0].sock.close()
-    served.wait_for(connections=1)
-    assert served.ask().status == 200
+    holders.pop()()
+    until(lambda: served.ask().status == 200)
+    holders.pop()()
 
 
 def test_in_a_stop_all_workers_share_what_was_queued(site):

@@ -6,12 +6,13 @@ import random
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from rollcluster.engines.forwarding import Proxies
 from rollcluster.engines.wsgi.buffers import OutputBuffer
 from rollcluster.engines.wsgi.request import BadRequest, RequestReader, RequestRules
 from rollcluster.settings import Settings
 from tests.engines.wsgi.test_like_gunicorn import REFUSED, SERVED
 
-RULES = RequestRules(Settings())
+RULES = RequestRules(Settings(), Proxies(Settings()))
 GOOD = [data for data in SERVED.values() if len(data) < 1000]
 
 
