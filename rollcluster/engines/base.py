@@ -26,6 +26,7 @@ from rollcluster.wire.messages import StatusReport
 STOP_LINGER = 0.5
 # How long a client may take over a request's head, however short keep_alive is.
 HEAD_TIMEOUT = 75.0
+PULSE = 0.25  # how often an event loop shows that it runs
 
 
 class IdleConnection(NamedTuple):

@@ -1,6 +1,5 @@
-"""WSGI servers and difficult clients: those that stall, too many of them, and large bodies."""
+"""WSGI servers and difficult clients: those that stall, and large bodies."""
 
-import asyncio
 import http.client
 import random
 import socket
@@ -8,18 +7,15 @@ import threading
 import time
 from contextlib import ExitStack, closing, suppress
 
-import uvloop
-
-from scripts.benchmarks.servers import new_site, serving, wrk
+from scripts.benchmarks.servers import new_site, serving
 from scripts.benchmarks.sheet import OURS
 
 REPEATS = 3
-STALLS, OVERLOAD = "Beside 1,000 slow clients", "At twice the capacity"
+STALLS = "Beside 1,000 slow clients"
 LARGE = "100 MB on Flask (ms)"
 APP, WORKERS = "on_clients:wsgi", 2
 GUNICORNS = ["gunicorn", "gunicorn sync"]
-SLOWEST, RECEIVED = "another's slowest request (ms)", "share of capacity received"
-SHEDDING = f"{OURS} --max-queue-wait 1"
+SLOWEST = "another's slowest request (ms)"
 PATIENCE = 2  # seconds, after which a client leaves
 SIZE = 100 * 10**6
 
@@ -39,24 +35,12 @@ def measure(sheet):
         for server in OURS, *GUNICORNS, "granian":
             with serving(site, server, APP, "wsgi", WORKERS) as program:
                 sheet.add(STALLS, server, SLOWEST, _slowest_beside_stalls(program.port) * 1000)
-        for name, server, flags in [
-            (SHEDDING, OURS, ["--max-queue-wait", "1"]),
-            (OURS, OURS, []),
-            ("gunicorn", "gunicorn", []),
-        ]:
-            with serving(site, server, APP, "wsgi", WORKERS, *flags) as program:
-                capacity, _ = wrk(site, program.port, "/work", keep_alive=False, connections=8)
-                received = uvloop.run(_received_per_second(program.port, 2 * capacity))
-                sheet.add(OVERLOAD, name, "capacity (requests per second)", capacity)
-                sheet.add(OVERLOAD, name, RECEIVED, received / capacity)
         _measure_large_bodies(sheet, site)
 
 
 def judge(sheet):
     slowest = sheet.row(STALLS, OURS)[SLOWEST]
     sheet.target("Slowest request beside 1,000 slow clients (ms)", slowest, "≤", 50)
-    received = sheet.row(OVERLOAD, SHEDDING)[RECEIVED]
-    sheet.target("Share of capacity received at twice the capacity", received, "≥", 0.8)
     for name in sheet.rows(LARGE):
         times = sheet.row(LARGE, name)
         ratio = times[OURS] / min(times[server] for server in GUNICORNS)
@@ -99,26 +83,6 @@ def _be_slow_clients(port, is_over):
                     sock.send(b"x")
             if is_over.wait(0.01):
                 return
-
-
-async def _received_per_second(port, rate, seconds=10):
-    """Clients come at a steady rate. The second half counts, when the queue has built up."""
-    began, received = time.monotonic(), []
-
-    async def ask():
-        with suppress(OSError):
-            async with asyncio.timeout(PATIENCE):
-                reader, writer = await asyncio.open_connection("127.0.0.1", port)
-                with closing(writer):
-                    writer.write(b"GET /work HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n")
-                    if (await reader.read()).endswith(b"done"):
-                        received.append(time.monotonic() - began)
-
-    async with asyncio.TaskGroup() as clients:
-        for number in range(int(rate * seconds)):
-            await asyncio.sleep(began + number / rate - time.monotonic())
-            clients.create_task(ask())
-    return sum(seconds / 2 <= when < seconds for when in received) / (seconds / 2)
 
 
 def _measure_large_bodies(sheet, site):

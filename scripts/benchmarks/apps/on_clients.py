@@ -1,6 +1,5 @@
-"""What the section `clients` asks for: slow work, and large bodies in each usual form."""
+"""What the section `clients` asks for: large bodies in each usual form."""
 
-import time
 from pathlib import Path
 
 from flask import Flask, request, send_file
@@ -15,12 +14,6 @@ wsgi = Flask(__name__)
 @wsgi.get("/")
 def page():
     return "Hello, world"
-
-
-@wsgi.get("/work")
-def work():
-    time.sleep(0.01)
-    return "done"
 
 
 @wsgi.get("/report")

@@ -130,7 +130,7 @@ def test_overload_is_found_on_a_unix_socket_too(serve, tmp_path):
     clients = [served.send(request(f"/{number}")) for number in range(6)]
     let_go()
     assert all(client.next().status == 200 for client in clients)
-    assert gate.paths[-5:] == ["/5", "/4", "/3", "/2", "/1"]
+    assert gate.paths == ["/gone", "/5", "/4", "/3", "/2", "/1", "/0"]
 
 
 @pytest.mark.parametrize("unix", [False, True])
