@@ -112,6 +112,8 @@ def _roll(kind: str, options: Namespace) -> None:
     if rollout["state"] == "failed":
         if rollout["traceback"]:
             print(printable(rollout["traceback"]), file=sys.stderr)
+        if "the new master has taken over" in rollout["steps"]:
+            kind = "the master was replaced, but the app's reload"
         raise AppError(f"{kind} failed: {printable(rollout['reason'])}")
     if rollout["state"] == "complete" and rollout.get("skipped"):
         lost = ", ".join(rollout["skipped"])

@@ -15,17 +15,13 @@ from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rollcluster.control import dashboard
-from rollcluster.control.health import Health
-from rollcluster.control.service import ControlService, status_of
-from rollcluster.control.status import StatusReader
+from rollcluster.control.service import status_of
+from rollcluster.control.status import take_snapshot
 from rollcluster.errors import ConfigError, NotRunning, PayloadTooLarge, RollclusterError
-from rollcluster.master.directory import Directory
 from rollcluster.master.history import History, RolloutRecord
-from rollcluster.master.registration import Registration
-from rollcluster.master.statistics import Statistics
+from rollcluster.master.parts import Master
 from rollcluster.settings import Deadline
 from rollcluster.tasks.faults import timed_out
-from rollcluster.tasks.server.broker import Broker
 from rollcluster.tasks.server.dispatch import Job
 from rollcluster.wire.messages import is_on
 from rollcluster.wire.tasks import MAX_PAYLOAD, Fault, Part, Submit
@@ -67,27 +63,9 @@ class RolloutQuery(msgspec.Struct):
 class ControlApi:
     """`app` trusts its caller, and `guarded` is for TCP."""
 
-    def __init__(
-        self,
-        *,
-        service: ControlService,
-        status: StatusReader,
-        health: Health,
-        history: History,
-        statistics: Statistics,
-        broker: Broker,
-        directory: Directory,
-        registration: Registration,
-        fleet: "Fleet | None",
-    ) -> None:
-        self._service = service
-        self._status = status
-        self._health = health
-        self._history = history
-        self._statistics = statistics
-        self._broker = broker
-        self._registration = registration
-        self._fleet = fleet
+    def __init__(self, master: Master) -> None:
+        self._master = master
+        self._service = master.service
         self._beginning = asyncio.Lock()
         self._closing: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.app = Starlette(
@@ -108,7 +86,7 @@ class ControlApi:
                 Route("/services/{name}/start", self._switch_service, methods=["POST"]),
                 Route("/services/{name}/stop", self._switch_service, methods=["POST"]),
                 Route("/tasks/{task}", self._call_task, methods=["POST"]),
-                Mount("/hashring", directory.ring.asgi),
+                Mount("/hashring", master.directory.ring.asgi),
                 Route("/stop", self._stop, methods=["POST"]),
                 Route("/token", self._token),
                 Route("/record", self._record),
@@ -148,20 +126,20 @@ class ControlApi:
         return _probe(True)
 
     async def _ready(self, _: Request) -> Response:
-        return _probe(self._health.is_ready)
+        return _probe(self._master.health.is_ready)
 
     async def _metrics(self, _: Request) -> Response:
         from rollcluster.control import metrics  # 2 MB, which most masters never need
 
-        text = metrics.render(await self._status.snapshot())
+        text = metrics.render(await take_snapshot(self._master))
         return Response(text, media_type=metrics.CONTENT_TYPE)
 
     async def _snapshot(self, request: Request) -> Response:
         with_memory = _is_set(request, "memory", default="1")
-        return _json(await self._status.snapshot(with_memory=with_memory))
+        return _json(await take_snapshot(self._master, with_memory=with_memory))
 
     async def _traffic(self, _: Request) -> Response:
-        return _json(list(self._statistics.traffic))
+        return _json(list(self._master.statistics.traffic))
 
     async def _stacks(self, request: Request) -> Response:
         return _json(await self._service.stacks(request.query_params.get("worker")))
@@ -170,7 +148,7 @@ class ControlApi:
         return _json({"token": self._service.token()})
 
     async def _record(self, _: Request) -> Response:
-        return _json(self._registration.describe())
+        return _json(self._master.resources.registration.describe())
 
     # Rollouts
 
@@ -235,12 +213,12 @@ class ControlApi:
         return _json({"state": "reset"})
 
     def _history_for(self, request: Request) -> History:
-        return self._require_fleet().history if _is_set(request, "all") else self._history
+        return self._require_fleet().history if _is_set(request, "all") else self._master.history
 
     def _require_fleet(self) -> "Fleet":
-        if self._fleet is None:
+        if self._master.fleet is None:
             raise ConfigError("this cluster is not in a fleet; leave out --all, or use --cluster")
-        return self._fleet
+        return self._master.fleet
 
     # Pools and tasks
 
@@ -275,11 +253,11 @@ class ControlApi:
         )
         answered: asyncio.Future[Part | Fault] = asyncio.get_running_loop().create_future()
         job = Job(work, answered.set_result)
-        self._broker.submit(job)
+        self._master.broker.submit(job)
         try:
             await asyncio.wait([answered], timeout=query.timeout)
         finally:
-            self._broker.cancel(job)
+            self._master.broker.cancel(job)
         answer = answered.result() if answered.done() else timed_out(work)
         if isinstance(answer, Part):
             return Response(answer.results[0], headers=_HEADERS, media_type="application/json")

@@ -53,6 +53,7 @@ class Health:
         self._shutdown = shutdown
         self._listeners = listeners
         self._load_judged = 0
+        self.start_failure: str | None = None  # after a restart that could adopt no worker
 
     def tick(self) -> None:
         """Counts the seconds of overload."""
@@ -79,6 +80,7 @@ class Health:
             state=self._state(problems),
             problems=problems,
             release=current.identity if current else None,
+            code=current.fingerprint.code if current else None,
             incidents=tuple(self._statistics.incidents.all),
         )
 
@@ -114,7 +116,7 @@ class Health:
         if self._shutdown.is_requested:
             return "stopping"
         if release is None:
-            return "starting"
+            return "down" if self.start_failure else "starting"
         is_wanted = bool(machine.goal()) and not machine.is_pausing
         if problems and is_wanted and all(map(self._is_stuck, self._front_line())):
             return "down"
@@ -125,6 +127,8 @@ class Health:
         return "reloading" if machine.rollout or machine.queued else "serving"
 
     def _problems(self) -> Iterator[str]:
+        if self.start_failure and self._releases.current is None:
+            yield f"no release has started since the restart: {self.start_failure}"
         loops = [loop for slot in self._machine.goal() if (loop := self._crash_loop(slot))]
         for name, pool in self.strength().items():
             if pool.cause and self._is_overdue(name):
@@ -242,10 +246,11 @@ def _is_problem(incident: Incident) -> bool:
 
 
 def _in_words(incident: Incident) -> str:
-    since = "since " if _is_problem(incident) else ""
-    text = f"{incident.summary}, {since}{_ago(incident.start)}"
-    if since and time.time() - incident.latest > NOTABLE:
-        text += f" and until {_ago(incident.latest)}"
+    when = _ago(incident.start)
+    if _is_problem(incident):
+        has_paused = time.time() - incident.latest > NOTABLE
+        when = f"since {when}" + (f", the last {_ago(incident.latest)}" if has_paused else "")
+    text = f"{incident.summary}, {when}"
     if cause := max(incident.causes, key=lambda cause: cause.count, default=None):
         worker = f"{cause.worker}: " if incident.count == 1 and cause.worker else ""
         text += f" ({'mostly ' if cause.count < incident.count else ''}{worker}{cause.text})"

@@ -16,7 +16,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from rollcluster.common.background import spawn
 from rollcluster.common.control_socket import credentials
 from rollcluster.control.api import ControlApi
-from rollcluster.master.resources import Resources
+from rollcluster.master.parts import Master
 
 _LAST_REQUESTS = 0.03
 
@@ -24,10 +24,10 @@ _LAST_REQUESTS = 0.03
 class ControlServer:
     """An async context manager."""
 
-    def __init__(self, api: ControlApi, resources: Resources) -> None:
+    def __init__(self, master: Master) -> None:
         logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
-        registration = resources.registration
-        self._api = api
+        resources, registration = master.resources, master.resources.registration
+        self._api = api = ControlApi(master)
         self._on_file = _SocketServer(api.app, registration.socket)
         self._others = [_SocketServer(api.app, registration.abstract_socket, _OwnUserOnly)]
         if resources.control_socket:
@@ -36,7 +36,7 @@ class ControlServer:
             self._others.append(_SocketServer(api.guarded, resources.admin))
         if resources.control_socket or resources.admin:  # now, before an upgrade can replace it
             import_module("rollcluster.control.metrics")
-        registration.watch(self._move_to)
+        registration.on_new_socket = self._move_to
 
     async def __aenter__(self) -> Self:
         return self

@@ -44,6 +44,7 @@ class FleetMember:
     ) -> None:
         self._service = service
         self._directory = directory
+        self._broker = broker
         keys = FleetKeys(settings.secret or "", settings.fleet)
         self._connection = connection = NatsConnection(settings, keys)
         self._bus = bus = Bus(keys)
@@ -61,6 +62,7 @@ class FleetMember:
         self.ipc_handlers: Handlers = {Lease: self._lend}
         directory.watch(self._membership.beat_soon)
         broker.watch(self._membership.beat_soon)
+        broker.watch(self._follow_membership)
 
     async def join(self) -> None:
         """Return once the shared stores are loaded, or it is clear that they cannot be for now."""
@@ -80,14 +82,17 @@ class FleetMember:
             if not follower.problem:
                 return
 
-    async def leave(self, restarting: bool) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(2):
-                self._membership.leave()
-                await self._bus.flush()
-                await asyncio.gather(*self._lending)  # so that another host takes over at once
-        if not restarting:
-            self._cache.limits.withdraw()
+    async def pause(self) -> None:
+        """Before a restart's exec."""
+        await self._say_goodbye()
+        await self._cache.close()
+
+    def resume(self) -> None:
+        self._membership.rejoin()
+
+    async def leave(self) -> None:
+        await self._say_goodbye()
+        self._cache.limits.withdraw()
         await self._cache.close()
         for task in self._running:
             task.cancel()
@@ -99,6 +104,13 @@ class FleetMember:
         self._cache.tick()
         if not self._connection.is_up:
             self._tasks.follow({})
+
+    async def _say_goodbye(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(2):
+                self._membership.leave()
+                await self._bus.flush()
+                await asyncio.gather(*self._lending)  # so that another host takes over at once
 
     def _lend(self, peer: Peer, lease: Lease, _: int) -> None:
         term = self._service.settings.cluster_lease
@@ -147,7 +159,13 @@ class FleetMember:
             incidents=tuple(map(_abridged, health.incidents[-_INCIDENTS_TOLD:])),
             leading=self._commands.leading(),
         )
-        return wire.Heartbeat(self._directory.own, self._tasks.offers(), self._bus.epoch, health)
+        return wire.Heartbeat(
+            self._directory.own,
+            self._tasks.offers(),
+            self._bus.epoch,
+            health,
+            self._broker.is_leaving,
+        )
 
     def _follow_membership(self) -> None:
         others = self._membership.others

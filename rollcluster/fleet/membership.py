@@ -77,6 +77,9 @@ class Membership:
         self._has_left = True
         self._bus.send(EVERYONE, wire.Goodbye())
 
+    def rejoin(self) -> None:
+        self._has_left = False
+
     def _beat(self) -> None:
         self._beaten = time.monotonic()
         if not self._has_left:

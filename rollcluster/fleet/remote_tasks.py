@@ -46,7 +46,7 @@ class RemoteTasks:
         for name, (service, _) in self._broker.declared().items():
             own = [r for r in self._broker.dispatchers[name].runners if r.is_open and not r.host]
             offers[name] = wire.ServiceOffer(
-                workers=len(own),
+                workers=0 if self._broker.is_leaving else len(own),
                 performance=statistics.fmean([r.performance.given or 1 for r in own] or [1]),
                 enforced=service.enforce_performance,
                 tasks={task: spec for runner in own for task, spec in runner.tasks.items()},
@@ -57,6 +57,8 @@ class RemoteTasks:
 
     def follow(self, hosts: Mapping[str, wire.Heartbeat]) -> None:
         broker = self._broker
+        if any(heartbeat.is_restarting for heartbeat in hosts.values()):
+            broker.expect_a_restart()
         offers = {
             (id, heartbeat.epoch, name): offer
             for id, heartbeat in hosts.items()
@@ -104,7 +106,7 @@ class RemoteTasks:
             )
             dispatcher.add(self._runners[key])
         runner = self._runners[key]
-        if not offer.workers:
+        if not offer.workers or self._broker.is_leaving:
             dispatcher.close(runner)
             return
         performance = runner.performance.or_new(offer.performance, offer.enforced)

@@ -44,7 +44,7 @@ class Announcer:
         if record.failure:
             self._cache.release_ended(record.generation)
         if current is None:
-            if record.is_over:
+            if record.is_over and record.kind == "start":
                 self._shutdown.request()
         elif not record.is_over:
             if not self._shutdown.is_requested:

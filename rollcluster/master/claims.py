@@ -21,11 +21,18 @@ class Claim(Struct, frozen=True):
 
 
 class Claims:
-    def __init__(self, inherited: Mapping[str, Claim], *, is_borrowed: bool = False) -> None:
-        """What is borrowed still belongs to a running master, so its files must stay."""
+    def __init__(self, inherited: Mapping[str, Claim]) -> None:
+        """Until `own`, what is inherited may be needed by another master, so its files stay."""
         self.held: dict[str, Claim] = {}
         self._inherited = dict(inherited)
-        self._is_borrowed = is_borrowed
+        self._unclaimed_paths: list[str] = []
+        self._is_owner = False
+
+    def own(self) -> None:
+        self._is_owner = True
+        for path in set(self._unclaimed_paths) - {claim.path for claim in self.held.values()}:
+            with suppress(OSError):
+                os.unlink(path)
 
     def is_inherited(self, key: str) -> bool:
         return key in self._inherited
@@ -35,9 +42,9 @@ class Claims:
         claim = self._inherited.pop(key, None)
         if claim:
             self.held[key] = claim
-            if claim.path and not self._is_borrowed:
+            if claim.path:
                 with suppress(OSError):
-                    cleanup.callback(remove_own, claim.path, os.stat(claim.path))
+                    cleanup.callback(self._remove, claim.path, os.stat(claim.path))
         return claim
 
     def add(self, key: str, claim: Claim) -> None:
@@ -69,10 +76,12 @@ class Claims:
         return sock
 
     def drop_unclaimed(self) -> None:
-        still_ours = {claim.path for claim in self.held.values()}
         while self._inherited:
             _, claim = self._inherited.popitem()
             close_all(claim.fds)
-            if claim.path and claim.path not in still_ours and not self._is_borrowed:
-                with suppress(OSError):
-                    os.unlink(claim.path)
+            if claim.path:
+                self._unclaimed_paths.append(claim.path)
+
+    def _remove(self, path: str, made: os.stat_result) -> None:
+        if self._is_owner:
+            remove_own(path, made)

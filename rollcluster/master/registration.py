@@ -43,7 +43,8 @@ class Registration:
         self._files = cleanup.enter_context(ExitStack())
         self._address = ""
         self._served: list[str] = []
-        self._watchers: list[Callable[[socket.socket], None]] = []
+        # For each control socket that replaces a removed one.
+        self.on_new_socket: Callable[[socket.socket], None] = lambda _: None
         self._retry_at: float | None = None  # while the files are not in order
 
         if (claim := claims.take_over(f"record {self._key}", self._files)) and claim.path:
@@ -71,10 +72,6 @@ class Registration:
             socket=str(self._socket_path),
             address=self._address,
         )
-
-    def watch(self, callback: Callable[[socket.socket], None]) -> None:
-        """Call this with each control socket that replaces a removed one."""
-        self._watchers.append(callback)
 
     def publish(self, address: str) -> None:
         self._address = address
@@ -124,8 +121,7 @@ class Registration:
             if not self._lock_record([self.name]):
                 raise ConfigError(f"another cluster has taken the name {self.name!r}")
             self._open_socket()
-            for callback in self._watchers:
-                callback(self.socket)
+            self.on_new_socket(self.socket)
         self._write_record()
 
     def _lock_record(self, names: Iterable[str]) -> bool:

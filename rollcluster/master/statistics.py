@@ -13,12 +13,12 @@ from rollcluster.common.activity import BOUNDS, FailedRequest, Histogram
 from rollcluster.control.snapshot import Cause, Crash, Identity, Incident, Timings, Totals
 from rollcluster.master.incidents import OTHER_CAUSES, Incidents
 
-TRAFFIC_SECONDS = 300
+TRAFFIC_SECONDS = 900
 PERCENTILE_SECONDS = 10
 CRASHES_KEPT = 20
 
 # What differs between two crashes of one cause: the worker's name, and its requests' ages.
-_PARTICULARS = re.compile(r"^worker \S+ \(.*?generation \d+\) | \(\d+s\)")
+_PARTICULARS = re.compile(r"^worker \S+ \(.*?generation \d+\) (was )?| \(\d+s\)")
 
 Total = Literal[
     "requests",

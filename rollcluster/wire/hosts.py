@@ -34,6 +34,7 @@ class Heartbeat(Message):
     offers: dict[str, ServiceOffer]
     epoch: int  # counts its connections, since what was in flight on an old one may be lost
     health: HostHealth
+    is_restarting: bool = False  # calls for its services should wait for its return
 
 
 class Goodbye(Message):

@@ -132,7 +132,7 @@ def test_each_example_gives_a_stop_the_time_that_it_can_take():
         (json.loads(docker), 10),
         (POD["containers"][0]["command"], POD["terminationGracePeriodSeconds"]),
     ]:
-        settings = Settings(**read_flags(command[2:], "an example").settings)
+        settings = Settings(**read_flags(command[2:], command[1]).ours.settings)
         assert settings.stop_delay + settings.graceful_timeout + SHUTDOWN_ALLOWANCE < killed_after
 
 

@@ -111,4 +111,4 @@ def test_crashes_are_all_counted_and_grouped_by_cause():
     (incident,) = statistics.incidents.all
     assert (incident.summary, incident.releases) == ("38 workers crashed", (V1,))
     causes = {cause.text: cause.count for cause in incident.causes}
-    assert causes == {"exited with code 1": 8, "was killed by SIGKILL": 30}
+    assert causes == {"exited with code 1": 8, "killed by SIGKILL": 30}

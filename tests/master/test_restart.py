@@ -49,7 +49,6 @@ def test_a_restart_loses_no_request_connection_or_entry(site, interface, upgrade
     entries = cluster.eval("[*map(cache_sync.get, ['count', 'late', 'kept'])]")
     assert entries == [len(traffic.answers), 1, [1]]
     assert cluster.eval("rollcluster.locate('db')") == ["there"]
-    until(lambda: cluster.status()["state"] == "serving")  # requests that waited count as overload
     status = cluster.status()
     assert (status["pid"], status["strength"]["web"]["wanted"]) == (cluster.pid, 3)
     assert [rollout["kind"] for rollout in status["rollouts"]] == ["start", "restart"]
@@ -110,12 +109,14 @@ def test_a_master_that_cannot_start_changes_nothing(site):
             "in use": ("rollcluster.toml", f"admin = '127.0.0.1:{taken.getsockname()[1]}'"),
             "not valid TOML": ("rollcluster.toml", "= ="),
             "exited with code 7": ("path/sitecustomize.py", "import os; os._exit(7)"),
-            "ZeroDivisionError": ("release.py", "VERSION = 2\ndef in_factory(): 1 / 0"),
         }
         for reason, (name, text) in faults.items():
             site.write(name, text)
             assert reason in cluster.try_restart()["reason"]
             site.write(name, "")
+    site.write("path/sitecustomize.py", ANOTHER_WIRE)  # so that the trial has to try the app
+    site.deploy(2, "def in_factory(): 1 / 0")
+    assert "ZeroDivisionError" in cluster.try_restart()["reason"]
     site.deploy(2, "note('importing'); wait_for_note('never')")
     generation = cluster.control.post("/restart")["generation"]
     until(lambda: site.notes("importing"))
@@ -126,6 +127,7 @@ def test_a_master_that_cannot_start_changes_nothing(site):
     assert sorted((site.base / "run").iterdir()) == files
     with UnixConnection(site.path / "app.sock") as connection:
         assert connection.get()["generation"] == 1
+    site.write("path/sitecustomize.py", "")
     site.deploy(3)
     cluster.reload()
 
@@ -159,6 +161,37 @@ def test_task_calls_and_the_singleton_carry_on_and_a_reload_follows(site):
     assert totals["crashes"] == 0
     until(lambda: cluster.status()["totals"]["task_calls"] == len(traffic.answers))
     until(lambda: cluster.status()["totals"]["requests"] == len(traffic.answers))
+
+
+def test_running_and_waiting_task_calls_happen_once_and_hold_up_no_request(site, background):
+    site.write("rollcluster.toml", "[services.jobs]\nmodule = 'work'\nworkers = 2")
+    site.write(
+        "work.py",
+        """
+        import rollcluster
+        from notes import note, wait_for_note
+        @rollcluster.task
+        def held(value):
+            note("ran", value)
+            wait_for_note("go")
+            return value
+        """,
+    )
+    cluster = site.run("wsgi", "--threads=4", workers=1)
+    calls = [background(cluster.eval, "rollcluster.call('jobs.held', 100)")]
+    until(lambda: site.notes("ran"))
+    calls.append(background(cluster.eval, "rollcluster.map('jobs.held', range(20))"))
+    calls.append(background(cluster.eval, "asyncio.run(rollcluster.acall('jobs.held', 101))"))
+    until(lambda: cluster.status()["services"]["jobs"]["queued"] >= 1)
+    until(lambda: cluster.workers()[0]["in_flight"] == 3)
+    site.deploy(2, "note('importing'); wait_for_note('go')")
+    generation = cluster.control.post("/restart")["generation"]
+    until(lambda: site.notes("importing"))  # so the master has been replaced
+    assert cluster.get()["version"] == 1
+    site.note("go")
+    assert [call.result() for call in calls] == [100, list(range(20)), 101]
+    assert cluster.outcome(generation)["state"] == "complete"
+    assert sorted(map(int, site.notes("ran"))) == [*range(20), 100, 101]
 
 
 def test_a_restart_as_pid_1_keeps_systemd_informed(site):

@@ -1,21 +1,33 @@
 """What a master runs, in a child for the trial, and then in its own place."""
 
+import json
 import os
 import sys
 
-import msgspec
-
 from rollcluster.common.descriptors import open_fds
-from rollcluster.master import main
-from rollcluster.master.restart import state
-from rollcluster.master.restart.trial import run_trial
+from rollcluster.master.restart.fallback import Fallback, read_whole
 
-text = state.read_whole(int(sys.argv[1]))
-os.close(int(sys.argv[1]))
-for fd in open_fds():
+state_file, fds = int(sys.argv[1]), open_fds()
+text = read_whole(state_file)
+for fd in fds:
     os.set_inheritable(fd, False)
 
-if (verdict_file := state.verdict_file_in(text)) is None:
-    main.take_over(state.read_state(text))
+# It is found whatever the format, so that a trial can say that it cannot read the rest.
+if (verdict_file := json.loads(text).get("verdict_file")) is not None:
+    from rollcluster.master.restart.trial import run_trial
+
+    os.write(verdict_file, run_trial(text))
 else:
-    os.write(verdict_file, msgspec.json.encode(run_trial(text)))
+    fallback = Fallback(state_file, text, fds, sys.argv[2:])
+    try:
+        from rollcluster.master import main
+        from rollcluster.master.resources import read_settings
+        from rollcluster.master.restart.changes import last_settings
+        from rollcluster.master.restart.state import read_state
+
+        state = read_state(text)
+        settings = last_settings(state) if fallback.reason else read_settings(state.launch)
+    except Exception as error:
+        fallback.try_again(error)
+    del text
+    main.take_over(state, settings, fallback)

@@ -11,9 +11,9 @@ from rollcluster.common.addresses import split_address
 from rollcluster.common.process import group_id, owner_ids
 from rollcluster.errors import ConfigError
 from rollcluster.master.listeners import set_permissions
-from rollcluster.master.resources import Resources
+from rollcluster.master.resources import Resources, read_settings
 from rollcluster.master.restart.state import RestartState
-from rollcluster.settings import Settings
+from rollcluster.settings import FixedSettings, Settings
 
 _OWNERS = {"user", "group"}
 _STOP_AND_START = "which the master has given up; stop the cluster, and start it again as root"
@@ -23,6 +23,16 @@ def changed(state: RestartState, settings: Settings) -> set[str]:
     """As JSON has them, so that a tuple equals a list."""
     now = msgspec.json.decode(msgspec.json.encode(settings.fixed()))
     return {name for name, value in state.fixed.items() if now.get(name, value) != value}
+
+
+def last_settings(state: RestartState) -> Settings:
+    """With the last master's fixed ones, for when the files that were tried have failed."""
+    try:
+        settings = read_settings(state.launch)
+    except ConfigError:
+        settings = Settings()  # each release reads the others for itself
+    fixed = msgspec.convert(state.fixed, FixedSettings)
+    return msgspec.structs.replace(settings, **msgspec.structs.asdict(fixed))
 
 
 def can_adopt_workers(state: RestartState, settings: Settings) -> bool:

@@ -23,14 +23,16 @@ from rollcluster.master.processes.template import ReleaseError
 from rollcluster.master.processes.worker import WorkerProcess
 from rollcluster.master.processes.workers import Workers
 from rollcluster.master.resources import Resources
-from rollcluster.master.restart.state import RestartState, Verdict, read_whole, write_state
+from rollcluster.master.restart.fallback import command, read_whole
+from rollcluster.master.restart.state import RestartState, Verdict, write_state
 from rollcluster.master.rollout import events as e
 from rollcluster.tasks.server.broker import Broker
 from rollcluster.wire.messages import SERVICE, SINGLETON, WEB
 
 log = logging.getLogger("rollcluster")
 
-PATIENCE = 1.0  # for running requests, where others wait meanwhile and those need not end
+PATIENCE = 1.0  # for what need not end, where others wait meanwhile
+_BRIEF = 0.25
 _TRIAL_ALLOWANCE = 30
 _TRIAL_EXIT_WAIT = 5
 
@@ -42,10 +44,6 @@ class Successor(msgspec.Struct, frozen=True):
     directory: str
     state: RestartState  # as it was tried
     verdict: Verdict
-
-
-def command(python: str, state_file: int) -> list[str]:
-    return [python, "-P", "-m", "rollcluster.master.restart", str(state_file)]
 
 
 class Restart:
@@ -78,17 +76,23 @@ class Restart:
 
     def abandon(self, failure: e.Failure) -> None:
         """Go back to serving as before, unless it is too late for that."""
-        if self._preparing:
+        if self._preparing and not self.prepared.done():
             (task, record), self._preparing = self._preparing, None
             task.cancel()
+            self._broker.resume()
             self._supervisor.abandon_restart(record, failure)
+
+    def take_back(self, failure: e.Failure) -> None:
+        """The successor was prepared, but could not be executed."""
+        self.prepared = asyncio.get_running_loop().create_future()
+        self.abandon(failure)
 
     async def _prepare(self, record: RolloutRecord) -> None:
         try:
             successor = await self._run_trial(record.generation)
             await self._drain(SINGLETON)
             if successor.verdict.adopts_workers:
-                await self._finish_task_calls()
+                await self._broker.finish_outside_calls(self._releases.settings.graceful_timeout)
             else:
                 record.note("draining the workers, which cannot work with the new master")
                 await self._drain_all()
@@ -98,7 +102,6 @@ class Restart:
             log.exception("preparing the restart failed")
             self.abandon(failure_of(error))
         else:
-            self._preparing = None
             record.note("replacing the master")
             self.prepared.set_result(successor)
 
@@ -150,23 +153,17 @@ class Restart:
             raise ReleaseError(e.Failure(f"the new master had not started after {limit:g}s"))
         return exited.result()
 
-    async def _finish_task_calls(self) -> None:
-        """A call cannot outlast the master that brokers it, so new requests wait meanwhile."""
-        if not self._broker.has_services:
-            return
-        self._driver.post(e.WorkersPinned(park_web=True))
-        await wait_until(self._is_web_idle, PATIENCE)
-        await wait_until(lambda: self._broker.is_idle, self._releases.settings.graceful_timeout)
-        if self._resources.settings.cluster:  # other hosts would go on calling
-            await self._drain(SERVICE)
-
     async def _drain_all(self) -> None:
+        """New requests wait from here on, so it begins when no request has been running long."""
+        grace = self._releases.settings.graceful_timeout
+        await wait_until(lambda: all(age < _BRIEF for age in self._ages_of_requests()), grace)
+        await self._broker.finish_outside_calls(grace)
         web = self._withhold(WEB)
-        deadline = time.monotonic() + self._releases.settings.graceful_timeout
-        await wait_until(self._is_web_idle, deadline - time.monotonic())
-        # What is left are connections that cannot move, which would keep a worker for minutes.
+        await wait_until(self._is_web_idle, grace)
+        # What is left are streams, and connections that cannot move.
         await wait_until(lambda: all(worker.is_gone for worker in web), PATIENCE)
-        await self._workers.stop_some([worker for worker in web if not worker.is_gone], deadline)
+        staying = [worker for worker in web if not worker.is_gone]
+        await self._workers.stop_some(staying, time.monotonic() + PATIENCE)
         await self._drain(SERVICE)
 
     async def _drain(self, kind: str) -> None:
@@ -181,8 +178,12 @@ class Restart:
         self._driver.post(e.PoolsWithheld(pools))
         return [worker for worker in self._workers if worker.state.slot.pool.startswith(kind)]
 
+    def _ages_of_requests(self) -> list[float]:
+        """Streams may never end, so they do not count."""
+        running = (each for worker in self._workers for each in worker.activity().running)
+        return [time.monotonic() - each.began for each in running if not each.is_stream]
+
     def _is_web_idle(self) -> bool:
         web = [worker for worker in self._workers if worker.is_web]
-        if any(worker.state.accepting for worker in web):
-            return False
-        return not any(a.running or a.queued for a in (worker.activity() for worker in web))
+        is_taking = any(worker.state.accepting or worker.activity().queued for worker in web)
+        return not is_taking and not self._ages_of_requests()

@@ -4,7 +4,6 @@ Every later version must read every earlier format. A new field needs only a def
 change, also to the structs that these hold, raise FORMAT and convert the old one in `read_state`.
 """
 
-import os
 from typing import Any
 
 import msgspec
@@ -14,8 +13,10 @@ from rollcluster.common.descriptors import memory_file
 from rollcluster.control.snapshot import Crash, Incident, RolloutStatus, Totals
 from rollcluster.errors import ConfigError
 from rollcluster.master.claims import Claim
+from rollcluster.master.ipc import Unrouted
 from rollcluster.master.processes.handover import HeldConnection
 from rollcluster.master.statistics import TrafficSample
+from rollcluster.tasks.server.running import RunningTasks
 from rollcluster.wire.template import Launch
 
 FORMAT = 1
@@ -31,12 +32,14 @@ class RestartState(Struct, frozen=True, kw_only=True):
     fixed: dict[str, Any] = {}  # the last master's fixed settings
     claims: dict[str, Claim] = {}
     verdict_file: int | None = None  # given only for a trial
+    fallback_pythons: tuple[str, ...] = ()
 
     token: str | None = None
     cache: tuple[int, ...] = ()  # descriptors, in the cache's own format
     connections: tuple[HeldConnection, ...] = ()
     process_groups: tuple[int, ...] = ()
     processes: bytes | None = None  # RunningProcesses, if the verdict asked for them
+    conversations: bytes | None = None  # Conversations, likewise
     hooks_have_run: bool = False
 
     scaled: dict[str, tuple[int, int]] = {}
@@ -49,18 +52,28 @@ class RestartState(Struct, frozen=True, kw_only=True):
     incidents: tuple[Incident, ...] = ()
 
 
+class Conversations(Struct, frozen=True):
+    """Connections that go on in the next master. Only one of the same `wire.VERSION` reads this."""
+
+    tasks: RunningTasks = RunningTasks()
+    unrouted: tuple[Unrouted, ...] = ()
+
+    def fds(self) -> list[int]:
+        return [*self.tasks.fds(), *(each.peer.fd for each in self.unrouted)]
+
+
 class Verdict(Struct, frozen=True, kw_only=True):
     """A trial's answer. Old masters read this from newer ones, so it never changes format."""
 
     failure: str | None = None
     traceback: str = ""
     adopts_workers: bool = False
+    cache_layout: int = 0
     hooks_have_run: bool = False
 
 
 class _Preamble(Struct):
     format: int
-    verdict_file: int | None = None
 
 
 def write_state(state: RestartState) -> int:
@@ -79,10 +92,6 @@ def read_state(text: bytes) -> RestartState:
     return msgspec.json.decode(text, type=RestartState)
 
 
-def verdict_file_in(text: bytes) -> int | None:
-    """Whatever the format, so that a trial can say that it cannot read the rest."""
-    return msgspec.json.decode(text, type=_Preamble).verdict_file
-
-
-def read_whole(fd: int) -> bytes:
-    return os.pread(fd, os.fstat(fd).st_size, 0)
+def read_conversations(state: RestartState) -> Conversations:
+    data = state.conversations
+    return msgspec.msgpack.decode(data, type=Conversations) if data else Conversations()

@@ -4,74 +4,51 @@ import asyncio
 import logging
 import os
 import signal
-from typing import TYPE_CHECKING, NoReturn
+import sys
+from contextlib import ExitStack
+from typing import NoReturn
 
 import msgspec
 
 from rollcluster.common.background import wait_until
+from rollcluster.master.parts import Master
 from rollcluster.master.processes.adoption import RunningProcesses
+from rollcluster.master.processes.driver import failure_of
+from rollcluster.master.processes.release import resolve_directory
 from rollcluster.master.restart import changes
-from rollcluster.master.restart.preparation import PATIENCE, Successor, command
-from rollcluster.master.restart.state import RestartState, write_state
+from rollcluster.master.restart.fallback import command
+from rollcluster.master.restart.preparation import PATIENCE, Successor
+from rollcluster.master.restart.state import Conversations, RestartState, write_state
 from rollcluster.master.rollout import events as e
 from rollcluster.master.signals import hold_signals
-from rollcluster.wire.messages import SERVICE
-
-if TYPE_CHECKING:
-    from rollcluster.master.main import Master
 
 log = logging.getLogger("rollcluster")
 
 _KILL_WAIT = 5
+_OWN_PYTHON = resolve_directory(sys.executable)  # now, before a deploy repoints a symlink
 
 
-async def hand_over(master: "Master", successor: Successor) -> NoReturn:
-    """Become the successor. There is no way back, so a stop is left for it to carry out."""
+async def replace_master(master: Master, successor: Successor) -> None:
+    """Become the successor. This returns only if that has failed, and this master serves on."""
     hold_signals()
-    await asyncio.sleep(0.01)  # for a signal that has been caught, but not yet handled
-    await _settle(master)
-    # From here on nothing is awaited, so nothing changes.
-    if master.shutdown.is_requested:
-        signal.raise_signal(signal.SIGTERM)
-    processes = _running_processes(master) if successor.verdict.adopts_workers else None
-    state = msgspec.structs.replace(
-        successor.state,
-        verdict_file=None,
-        claims=master.resources.claims.held,
-        token=master.access.generated,
-        connections=tuple(master.workers.connections.held),
-        process_groups=tuple(master.children.groups),
-        processes=msgspec.msgpack.encode(processes) if processes else None,
-        hooks_have_run=successor.verdict.hooks_have_run,
-        scaled=master.machine.scaled,
-        registered=master.directory.own.registered,
-        rollouts=master.history.describe(),
-        rollout_keys=master.history.keys,
-        totals=master.statistics.totals,
-        traffic=tuple(master.statistics.traffic),
-        crashes=tuple(master.statistics.crashes),
-        incidents=tuple(master.statistics.incidents.all),
-        cache=tuple(master.cache.hand_over()),
-    )
-    state_file = write_state(state)
-    fds = [state_file, *state.cache, *(connection.fd for connection in state.connections)]
-    fds += (fd for claim in state.claims.values() for fd in claim.fds)
-    fds += processes.fds() if processes else ()
-    for fd in fds:
-        os.set_inheritable(fd, True)
-    master.resources.log_writer.finish()
-    master.children.let_go()
-    os.chdir(successor.directory)
-    environ = {**os.environ, **master.notifier.variables}
-    os.execve(successor.python, command(successor.python, state_file), environ)
-
-
-def adopt(master: "Master", state: RestartState) -> None:
-    """Take up what the last master left running."""
     try:
-        changes.update_sockets(state, master.resources)
-    except OSError as error:
-        log.error("a socket keeps its old settings: %s; stop and start to apply them", error)
+        await asyncio.sleep(0.01)  # for a signal that has been caught, but not yet handled
+        master.driver.post(e.WorkersPinned(park_web=False))
+        await _wait_for_quiet(master)
+        if master.fleet:  # last, as cache calls wait from here on
+            await master.fleet.pause()
+            await _wait_for_quiet(master)
+        _execute(master, successor)
+    except Exception as error:
+        log.exception("the master could not be replaced")
+        if master.fleet:
+            master.fleet.resume()
+        master.restart.take_back(failure_of(error))
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def adopt(master: Master, state: RestartState) -> None:
+    """Take up what the last master left running. Another try must still be possible after it."""
     master.workers.connections.hold(state.connections)
     if state.processes is None:
         return
@@ -80,15 +57,23 @@ def adopt(master: "Master", state: RestartState) -> None:
     for worker in running.workers:
         master.workers.adopt(worker, release)
     states = [worker.state for worker in running.workers]
-    # A service's workers have lost their connection to the broker.
-    services = frozenset(pool for pool in running.plan.sizes if pool.startswith(SERVICE))
-    master.driver.post(e.Adopted(running.plan, states, running.last_key, replaced=services))
-    master.workers.connections.place_held()
-    master.announcer.took_over(release)
+    master.driver.post(e.Adopted(running.plan, states, running.last_key, replaced=frozenset()))
 
 
-async def _settle(master: "Master") -> None:
-    """Return at a moment when no message is halfway between the master and another process."""
+def commit(master: Master, state: RestartState) -> None:
+    """The steps of taking over that cannot be taken back. None of them can end the master."""
+    master.resources.claims.own()
+    try:
+        changes.update_sockets(state, master.resources)
+    except OSError as error:
+        log.error("a socket keeps its old settings: %s; stop and start to apply them", error)
+    if release := master.releases.current:
+        master.workers.connections.place_held()
+        master.announcer.took_over(release)
+
+
+async def _wait_for_quiet(master: Master) -> None:
+    """Return at a moment when no message is halfway between the master and a worker."""
 
     def is_quiet() -> bool:
         release = master.releases.current
@@ -99,10 +84,7 @@ async def _settle(master: "Master") -> None:
             and master.workers.connections.is_idle
         )
 
-    master.driver.post(e.WorkersPinned(park_web=False))
-    grace = master.releases.settings.graceful_timeout
-    await wait_until(lambda: master.broker.is_idle, grace)
-    if await wait_until(lambda: is_quiet() and master.broker.is_idle, 2 * PATIENCE):
+    if await wait_until(is_quiet, 2 * PATIENCE):
         return
     for worker in master.workers:
         if not worker.can_be_handed_over:
@@ -110,7 +92,63 @@ async def _settle(master: "Master") -> None:
     await wait_until(is_quiet, _KILL_WAIT)
 
 
-def _running_processes(master: "Master") -> RunningProcesses:
+def _execute(master: Master, successor: Successor) -> NoReturn:
+    """Nothing is awaited here, so nothing changes. An exception takes back every step."""
+    with ExitStack() as undo:
+        master.resources.log_writer.flush()
+        state, fds = _gather(master, successor)
+        state = msgspec.structs.replace(state, cache=tuple(master.cache.hand_over()))
+        state_file = write_state(state)
+        undo.callback(os.close, state_file)
+        for fd in state_file, *state.cache, *fds:
+            os.set_inheritable(fd, True)
+            undo.callback(os.set_inheritable, fd, False)
+        here = os.open(".", os.O_PATH)
+        undo.callback(os.close, here)
+        os.chdir(successor.directory)
+        undo.callback(os.fchdir, here)
+        if master.shutdown.is_requested:  # it is left for the successor to carry out
+            signal.raise_signal(signal.SIGTERM)
+        master.children.let_go()
+        environ = {**os.environ, **master.notifier.variables}
+        os.execve(successor.python, command(successor.python, state_file), environ)
+
+
+def _gather(master: Master, successor: Successor) -> tuple[RestartState, list[int]]:
+    """With the descriptors that the state names."""
+    state = msgspec.structs.replace(
+        successor.state,
+        verdict_file=None,
+        claims=master.resources.claims.held,
+        token=master.access.generated,
+        connections=tuple(master.workers.connections.held),
+        process_groups=tuple(master.children.groups),
+        hooks_have_run=successor.verdict.hooks_have_run,
+        scaled=master.machine.scaled,
+        registered=master.directory.own.registered,
+        rollouts=master.history.describe(),
+        rollout_keys=master.history.keys,
+        totals=master.statistics.totals,
+        traffic=tuple(master.statistics.traffic),
+        crashes=tuple(master.statistics.crashes),
+        incidents=tuple(master.statistics.incidents.all),
+    )
+    fds = [connection.fd for connection in state.connections]
+    fds += (fd for claim in state.claims.values() for fd in claim.fds)
+    if successor.verdict.adopts_workers:
+        processes = _running_processes(master)
+        conversations = Conversations(master.broker.hand_over(), tuple(master.ipc.hand_over()))
+        fds += *processes.fds(), *conversations.fds()
+        state = msgspec.structs.replace(
+            state,
+            fallback_pythons=(_OWN_PYTHON, successor.python),
+            processes=msgspec.msgpack.encode(processes),
+            conversations=msgspec.msgpack.encode(conversations),
+        )
+    return state, fds
+
+
+def _running_processes(master: Master) -> RunningProcesses:
     assert master.machine.current and master.releases.current  # noqa: PT018
     return RunningProcesses(
         plan=master.machine.current,

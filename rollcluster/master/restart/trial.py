@@ -1,38 +1,51 @@
-"""The new master on trial: it proves that it can start, and leaves the running one undisturbed."""
+"""The new master on trial: it proves that it can start, and leaves the running one undisturbed.
+
+If it can adopt the workers, it leaves the app alone: that gets an ordinary reload afterwards, which
+can be refused. If not, there will be no worker to go back to, so it tries the app as well.
+"""
 
 import asyncio
 import logging
 import os
 import signal
 from contextlib import ExitStack
+from importlib import import_module
 
 import msgspec
 import uvloop
 
+from rollcluster.cache.server import file
+from rollcluster.cache.server.server import LAYOUT
 from rollcluster.common import discovery, process
 from rollcluster.errors import RollclusterError
-from rollcluster.master import listeners, main
+from rollcluster.master import listeners
 from rollcluster.master.claims import Claims
 from rollcluster.master.history import RolloutRecord
+from rollcluster.master.parts import Master
 from rollcluster.master.processes.release import Release
 from rollcluster.master.resources import Resources, new_ipc_listener, read_settings
 from rollcluster.master.restart import changes
 from rollcluster.master.restart.state import RestartState, Verdict, read_state
-from rollcluster.master.rollout.events import Plan
+from rollcluster.master.rollout.events import Failure, Plan
 from rollcluster.master.rollout.slots import Slot
 from rollcluster.wire.messages import WEB
 from rollcluster.wire.template import Imported
 
 
-def run_trial(text: bytes) -> Verdict:
+def run_trial(text: bytes) -> bytes:
+    return msgspec.json.encode(_judge(text))
+
+
+def _judge(text: bytes) -> Verdict:
     try:
+        for module in "rollcluster.master.main", "rollcluster.control.server":
+            import_module(module)
         state = read_state(text)
         settings = read_settings(state.launch)
         changes.refuse_what_needs_root(state, settings)
         changes.refuse_moving_a_port(state, settings)
         with ExitStack() as cleanup:
-            claims = Claims(state.claims, is_borrowed=True)
-            resources = Resources(state.launch, settings, claims, cleanup)
+            resources = Resources(state.launch, settings, Claims(state.claims), cleanup)
             process.set_title(resources.registration.name, "trial")
             logging.getLogger("rollcluster").setLevel(logging.ERROR)
             return uvloop.run(_try(resources, state, cleanup))
@@ -40,7 +53,7 @@ def run_trial(text: bytes) -> Verdict:
         return Verdict(failure=str(error))
 
 
-class TrialMaster(main.Master):
+class TrialMaster(Master):
     """It starts one worker of each pool, but none that would begin work by itself."""
 
     hooks_have_run = False
@@ -61,26 +74,30 @@ class TrialMaster(main.Master):
 
 async def _try(resources: Resources, state: RestartState, cleanup: ExitStack) -> Verdict:
     settings, private = resources.settings, []
-    if resources.listeners:
+    adopts_workers = changes.can_adopt_workers(state, settings)
+    if resources.listeners and not adopts_workers:
         address = f"unix:{discovery.make_home()}/{os.getpid()}.trial"
         private.append(listeners.listen(address, cleanup))
         private[0].setblocking(False)
-    if "cache_file" not in changes.changed(state, settings):  # the running master has its lock
+    if settings.cache_file:
+        file.check(settings.cache_file, "cache_file" not in changes.changed(state, settings))
         settings = msgspec.structs.replace(settings, cache_file=None)
     fresh = RestartState(launch=state.launch, generation=state.generation)
     master = TrialMaster(resources, fresh, settings, private, new_ipc_listener(cleanup))
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, master.supervisor.hurry)
     try:
-        record = master.supervisor.start()
-        await main.import_control()
-        await record.wait()
-        await master.supervisor.stop()
+        if not adopts_workers and (failure := await _try_the_app(master)):
+            return Verdict(failure=failure.reason, traceback=failure.traceback)
     finally:
         master.children.kill_all()
         master.cache.close()
-    if record.failure:
-        return Verdict(failure=record.failure.reason, traceback=record.failure.traceback)
     return Verdict(
-        adopts_workers=changes.can_adopt_workers(state, resources.settings),
-        hooks_have_run=master.hooks_have_run,
+        adopts_workers=adopts_workers, cache_layout=LAYOUT, hooks_have_run=master.hooks_have_run
     )
+
+
+async def _try_the_app(master: Master) -> Failure | None:
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, master.supervisor.hurry)
+    record = master.supervisor.start()
+    await record.wait()
+    await master.supervisor.stop()
+    return record.failure

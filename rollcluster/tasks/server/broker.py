@@ -6,20 +6,46 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from rollcluster.common.background import wait_until
 from rollcluster.common.hashring import owner
 from rollcluster.config.fields import suggest
 from rollcluster.control.snapshot import IndexStatus, ServiceState, ServiceStatus
 from rollcluster.settings import Service
 from rollcluster.tasks.server.dispatch import BUDGET, Batch, Dispatcher, Job, Runner
 from rollcluster.tasks.server.estimates import Index
+from rollcluster.tasks.server.running import (
+    RunningBatch,
+    RunningJob,
+    RunningServiceWorker,
+    RunningTasks,
+)
 from rollcluster.wire import tasks as wire
 from rollcluster.wire.base import Message
 from rollcluster.wire.fleet import Node
 from rollcluster.wire.peer import Peer
 
 _RECONSIDER_AFTER = 0.005
+_BRIEF = 0.25  # a call that is younger is expected to end soon
+_HOST_RETURNS_WITHIN = 10.0  # from its restart
 
 Declared = Mapping[str, tuple[Service, int]]  # with the number of workers that each should have
+
+
+class _Caller:
+    """A process's connection, on which it makes any number of calls."""
+
+    def __init__(self, peer: Peer) -> None:
+        self.peer = peer
+        self.jobs: dict[int, Job] = {}
+
+    def new_job(self, work: wire.Submit) -> Job:
+        self.jobs[work.id] = Job(work, self._reply)
+        return self.jobs[work.id]
+
+    def _reply(self, answer: wire.Part | wire.Fault) -> None:
+        self.peer.send(answer)
+        if (job := self.jobs.get(answer.id)) and job.is_over:
+            del self.jobs[answer.id]
 
 
 class Broker:
@@ -29,6 +55,10 @@ class Broker:
         self.declared = declared
         self.dispatchers: defaultdict[str, Dispatcher] = defaultdict(Dispatcher)
         self.remote_codecs: dict[str, wire.Described] = {}
+        self.is_leaving = False  # for a restart: no call is to go between hosts
+        self._callers: set[_Caller] = set()
+        self._workers: dict[Runner, tuple[Peer, wire.Serve, int]] = {}
+        self._patient_until = 0.0
         self._nodes = nodes  # this host's own first
         self._watchers: list[Callable[[], None]] = []
         self._performances: defaultdict[tuple[str, int], Index] = defaultdict(Index)
@@ -36,7 +66,7 @@ class Broker:
         self._loop = asyncio.get_running_loop()
 
     @property
-    def handlers(self) -> dict[type[Message], Callable[[Peer, Any, int], None]]:
+    def handlers(self) -> dict[type[Message], Callable[[Peer, Any, int], Any]]:
         """For the first message of a connection."""
         return {
             wire.Describe: self._attend_caller,
@@ -44,21 +74,21 @@ class Broker:
             wire.Serve: self._attend_worker,
         }
 
-    @property
-    def has_services(self) -> bool:
-        return bool(self.declared() or self.remote_codecs)
-
-    @property
-    def is_idle(self) -> bool:
-        return all(dispatcher.is_idle for dispatcher in self.dispatchers.values())
-
     def watch(self, callback: Callable[[], None]) -> None:
-        """Call this whenever one of this host's service workers comes or goes."""
+        """Call this whenever a service worker here comes or goes, or `is_leaving` changes."""
         self._watchers.append(callback)
 
     def set_remote_codecs(self, codecs: Mapping[str, wire.Described]) -> None:
         """The services that other hosts declare."""
-        self.remote_codecs = dict(codecs)
+        self.remote_codecs = (self.remote_codecs if self._is_patient else {}) | dict(codecs)
+
+    def expect_a_restart(self) -> None:
+        """Of this host or another. For a while, calls for a host that is missing wait for it."""
+        self._patient_until = time.monotonic() + _HOST_RETURNS_WITHIN
+
+    @property
+    def _is_patient(self) -> bool:
+        return self.is_leaving or time.monotonic() < self._patient_until
 
     def submit(self, job: Job) -> None:
         name = job.work.task.partition(".")[0]
@@ -94,31 +124,123 @@ class Broker:
                     for job in [job for job in dispatcher.queue if job.host == host]:
                         dispatcher.end(job, refusal)
 
+    async def finish_outside_calls(self, timeout: float) -> None:
+        """Those of the control API and between hosts, which cannot go on in another master."""
+
+        def only_brief_ones_run() -> bool:
+            now = time.monotonic()
+            return all(now - batch.began < _BRIEF for batch in self._outside_work()[1])
+
+        await wait_until(only_brief_ones_run, timeout)  # meanwhile no other call is held up
+        self.is_leaving = True
+        self._tell_watchers()
+        if len(self._nodes()) > 2 and self.declared():
+            await asyncio.sleep(_BRIEF)  # for calls that other hosts have sent already
+        await wait_until(lambda: not any(self._outside_work()), timeout)
+
+    def resume(self) -> None:
+        self.is_leaving = False
+        self._tell_watchers()
+
+    def hand_over(self) -> RunningTasks:
+        """This changes nothing."""
+        callers = list(self._callers)
+        owners = {job: index for index, each in enumerate(callers) for job in each.jobs.values()}
+        waiting = [job for dispatcher in self.dispatchers.values() for job in dispatcher.queue]
+        running = [batch.job for runner in self._workers for batch in runner.batches]
+        jobs = {job: index for index, job in enumerate(dict.fromkeys([*waiting, *running]))}
+        workers = []
+        for runner, (peer, serve, pid) in self._workers.items():
+            batches = (RunningBatch(jobs[b.job], _ends(b.span), b.began) for b in runner.batches)
+            workers.append(
+                RunningServiceWorker(
+                    peer=peer.hand_over(),
+                    pid=pid,
+                    serve=serve,
+                    is_open=runner.is_open,
+                    batch=next(batches, None),
+                )
+            )
+        return RunningTasks(
+            callers=tuple(caller.peer.hand_over() for caller in callers),
+            workers=tuple(workers),
+            jobs=tuple(
+                RunningJob(
+                    work=job.work,
+                    caller=owners.get(job),
+                    host=job.host,
+                    unstarted=[_ends(span) for span in (*job.spans, *job.shares.values())],
+                    unanswered=job.unanswered,
+                )
+                for job in jobs
+            ),
+            remote_codecs=tuple(self.remote_codecs.items()),
+        )
+
+    def adopt(self, running: RunningTasks) -> None:
+        if running.remote_codecs:
+            self.remote_codecs = dict(running.remote_codecs)
+            self.expect_a_restart()
+        callers = [self._add_caller(Peer.adopt(each, wire.from_caller)) for each in running.callers]
+        jobs = []
+        for each in running.jobs:
+            if each.caller is None:
+                job = Job(each.work, lambda _: None)
+                job.end()
+            else:
+                job = callers[each.caller].new_job(each.work)
+                job.host, job.unanswered, job.is_split = each.host, each.unanswered, True
+                job.spans = [range(*span) for span in each.unstarted]
+                self.dispatchers[each.work.task.partition(".")[0]].restore(job)
+            jobs.append(job)
+        for worker in running.workers:
+            self._adopt_worker(worker, jobs)
+
+    def _adopt_worker(self, worker: RunningServiceWorker, jobs: Sequence[Job]) -> None:
+        service = worker.serve.service
+        peer, dispatcher = Peer.adopt(worker.peer, wire.from_runner), self.dispatchers[service]
+        runner = self._attend_worker(peer, worker.serve, worker.pid)
+        if worker.is_open or worker.batch:
+            self._performances[service, runner.number] = runner.performance
+            dispatcher.add(runner)
+            runner.is_open = worker.is_open
+        if batch := worker.batch:
+            dispatcher.occupy(Batch(jobs[batch.job], runner, range(*batch.span), batch.began))
+        self._loop.call_soon(self.pump, dispatcher)
+
+    def _outside_work(self) -> tuple[list[Job], list[Batch]]:
+        """What waits, and what runs."""
+        own = {job for caller in self._callers for job in caller.jobs.values()}
+        dispatchers = self.dispatchers.values()
+        batches = [batch for each in dispatchers for r in each.runners for batch in r.batches]
+        return (
+            [job for each in dispatchers for job in each.queue if job not in own],
+            [b for b in batches if not b.job.is_over and (b.runner.host or b.job not in own)],
+        )
+
     def _attend_caller(self, peer: Peer, first: Message, _pid: int) -> None:
-        jobs: dict[int, Job] = {}
+        self._add_caller(peer)
+        peer.on_message(first, ())
 
-        def reply(answer: wire.Part | wire.Fault) -> None:
-            peer.send(answer)
-            if (job := jobs.get(answer.id)) and job.is_over:
-                del jobs[answer.id]
-
+    def _add_caller(self, peer: Peer) -> _Caller:
         def hear(message: Message, _: Sequence[int]) -> None:
             if isinstance(message, wire.Submit):
-                job = jobs[message.id] = Job(message, reply)
-                self.submit(job)
+                self.submit(caller.new_job(message))
             elif isinstance(message, wire.Describe):
                 peer.send(self._describe(message.service))
-            elif isinstance(message, wire.Cancel) and message.id in jobs:
-                self.cancel(jobs.pop(message.id))
+            elif isinstance(message, wire.Cancel) and message.id in caller.jobs:
+                self.cancel(caller.jobs.pop(message.id))
 
         def hang_up() -> None:
-            for job in jobs.values():
+            self._callers.remove(caller)
+            for job in caller.jobs.values():
                 self.cancel(job)
 
+        self._callers.add(caller := _Caller(peer))
         peer.take_over(wire.from_caller, hear, hang_up)
-        hear(first, ())
+        return caller
 
-    def _attend_worker(self, peer: Peer, serve: wire.Serve, pid: int) -> None:
+    def _attend_worker(self, peer: Peer, serve: wire.Serve, pid: int) -> Runner:
         def start(batch: Batch) -> None:
             peer.send(wire.Run(batch.work(0), BUDGET))
 
@@ -139,6 +261,7 @@ class Broker:
             self.pump(dispatcher)
 
         def hang_up() -> None:
+            del self._workers[runner]
             if runner in dispatcher.runners:
                 dispatcher.lose(runner)
                 self.pump(dispatcher)
@@ -149,7 +272,9 @@ class Broker:
         runner = Runner(
             f"worker {serve.number} ({pid})", performance, serve.tasks, start, number=serve.number
         )
+        self._workers[runner] = peer, serve, pid
         peer.take_over(wire.from_runner, hear, hang_up)
+        return runner
 
     def describe(self) -> dict[str, ServiceStatus]:
         described = {}
@@ -187,6 +312,8 @@ class Broker:
         runners = self.dispatchers[name].runners if name in self.dispatchers else []
         if any(runner.is_open and host in (None, runner.host) for runner in runners):
             return None
+        if self._is_patient and name in self.remote_codecs and host != "":
+            return None
         if not declared and name not in self.remote_codecs:
             return self._unknown(name)
         where = f" on {host}" if host else ""
@@ -205,6 +332,10 @@ class Broker:
             return None
         chosen = serving[owner(frozenset((n.name, n.weight) for n in serving.values()), key)]
         return "" if chosen.label == own.label else chosen.label
+
+
+def _ends(span: range) -> tuple[int, int]:
+    return span.start, span.stop
 
 
 def _state(wanted: int | None, serving: int) -> ServiceState:

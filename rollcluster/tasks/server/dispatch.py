@@ -152,6 +152,11 @@ class Dispatcher:
         elif not self._refuse_if_unknown(job):
             self._enqueue(job)
 
+    def restore(self, job: Job) -> None:
+        """Take up one that another master had begun."""
+        if job.spans:
+            self._enqueue(job)
+
     def end(self, job: Job, fault: Fault | None = None) -> None:
         self._dequeue(job)
         job.end(fault)
@@ -293,12 +298,17 @@ class Dispatcher:
     def _launch(self, runner: Runner, job: Job, span: range, now: float) -> None:
         batch = Batch(job, runner, span, now)
         runner.start(batch)  # first, so that the rest is done while the worker wakes
-        batch.lanes = min(len(span), runner.width)
-        rounds = math.ceil(len(span) / runner.width)
-        batch.expected = self._cost(job) * rounds / runner.performance.value
+        self.occupy(batch)
+
+    def occupy(self, batch: Batch) -> None:
+        """Count it as running."""
+        runner = batch.runner
+        batch.lanes = min(len(batch.span), runner.width)
+        rounds = math.ceil(len(batch.span) / runner.width)
+        batch.expected = self._cost(batch.job) * rounds / runner.performance.value
         runner.batches.append(batch)
         runner.used += batch.lanes
-        runner.last_started = now
+        runner.last_started = batch.began
 
     def _batch_length(self, runner: Runner, job: Job, source: range, is_share: bool) -> int:
         pieces = job.work.pieces
