@@ -6,6 +6,7 @@ import {traceback} from "./rollouts.js";
 
 const KINDS = {errors: "Errors", timeouts: "Timeouts", crashes: "Crashes", overload: "Overload"};
 const CAUSES_LISTED = 5;
+const SUSPECT_SECONDS = 900;
 
 // Those that go on come first, and then the newest.
 export function allIncidents({incidents, fleet}) {
@@ -26,7 +27,7 @@ export function incidentEntry(incident, snapshot) {
       releases.flatMap((release, i) =>
         [i > 0 && " and ", html("code", {title: release.directory}, releaseName(release))]),
       !host && circumstance(incident, snapshot.rollouts)),
-    html("ul", {}, commonest.map(cause => html("li", {"data-key": `${cause.text} ${cause.release?.revision}`},
+    causes.length > 0 && html("ul", {}, commonest.map(cause => html("li", {"data-key": `${cause.text} ${cause.release?.revision}`},
       `${count(cause.count)} × ${cause.text} `,
       html("small", {}, `last at ${clock(cause.latest)}`, cause.worker && `, in ${cause.worker}`,
         releases.length > 1 && cause.release && `, on ${releaseName(cause.release)}`),
@@ -42,8 +43,9 @@ function period({start, latest, end}, now) {
 // A deploy just before it is the first suspect.
 function circumstance({start}, rollouts) {
   const last = rollouts.findLast(rollout => rollout.requested <= start + 1 && rollout.state !== "failed");
-  if (!last || last.kind === "start") return null;
-  return `. It began ${age(start - last.requested)} after the ${last.kind} of ${clock(last.requested)}`;
+  if (!last || last.kind === "start" || start - last.requested > SUSPECT_SECONDS) return null;
+  const delay = start - last.requested < 2 ? "with" : `${age(start - last.requested)} after`;
+  return `. It began ${delay} the ${last.kind} of ${clock(last.requested)}`;
 }
 
 // "errors and crashes", if that release has had any.
