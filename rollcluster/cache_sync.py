@@ -11,6 +11,7 @@ from typing import ParamSpec, TypeVar
 from rollcluster.app.context import context
 from rollcluster.cache.client.codec import Id, Lifetime
 from rollcluster.cache.client.listeners import Change
+from rollcluster.cache.client.locks import AsyncHostLock, HostLock
 from rollcluster.cache.client.memoize import Memo, memoized
 from rollcluster.cache.client.process import process_cache
 from rollcluster.cache.client.store import Store
@@ -24,15 +25,19 @@ from rollcluster.cache.client.topics import (
 )
 from rollcluster.common import discovery
 from rollcluster.config.fields import parse_size
-from rollcluster.errors import CacheFull, CacheUnavailable, CacheValueError
+from rollcluster.errors import CacheFull, CacheUnavailable, CacheValueError, LockError, LockTimeout
 from rollcluster.wire.cache import Options
 
 __all__ = [
+    "AsyncHostLock",
     "CacheFull",
     "CacheUnavailable",
     "CacheValueError",
     "Change",
+    "HostLock",
     "Id",
+    "LockError",
+    "LockTimeout",
     "Store",
     "Subscription",
     "TopicMessage",
@@ -42,6 +47,7 @@ __all__ = [
     "adelete",
     "aget",
     "aincr",
+    "alock",
     "apop",
     "apublish",
     "asave",
@@ -56,6 +62,7 @@ __all__ = [
     "incr",
     "items",
     "keys",
+    "lock",
     "memoize",
     "on_change",
     "pop",
@@ -97,6 +104,20 @@ def store(
     return _stores[name]
 
 
+def lock(id: Id, timeout: Lifetime = None) -> HostLock:
+    """The lock of that id, which all processes of this host share. It is not a fleet's.
+
+    `timeout` is how long to wait for it: without end by default, and with 0 not at all. It is held
+    until it is released or its process ends, and cannot be taken again by its holder.
+    """
+    return HostLock(id, timeout)
+
+
+def alock(id: Id, timeout: Lifetime = None) -> AsyncHostLock:
+    """Like `lock`, for `async with`."""
+    return AsyncHostLock(id, timeout)
+
+
 def memoize(
     *,
     ttl: Lifetime = None,
@@ -110,9 +131,8 @@ def memoize(
     afresh unless `across_releases` is set. Results live in an evicting store of 64 MB, or `store`.
     """
     results = store or _memoize_store()
-    if not process_cache.options.get(
-        results.name, Options()
-    ).local:  # each host numbers its generations
+    options = process_cache.options.get(results.name, Options())
+    if not options.local:  # each host has its own releases, and its own locks
         raise CacheValueError(f"memoize needs a local store; give {results!r} local=True")
     return lambda function: memoized(
         function, Memo(function, results, ttl, across_releases, timeout)

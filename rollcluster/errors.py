@@ -43,6 +43,14 @@ class CacheValueError(CacheError, ValueError):
     """An id, a value or a lifetime is not one that the cache can hold. Nothing was changed."""
 
 
+class LockError(CacheError):
+    """A lock cannot be used in that way, such as released by one who does not hold it."""
+
+
+class LockTimeout(LockError, TimeoutError):
+    """Another held the lock for as long as the caller would wait."""
+
+
 class TaskError(RollclusterError):
     """The base of the exceptions of `call` and `map`."""
 

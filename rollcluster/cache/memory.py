@@ -1,8 +1,9 @@
 """The layout of the cache's shared memory, and the rule by which it is read without a lock.
 
 There are two files. Only the master writes the *data*: a header, the heads of a hash table's
-chains, and the records. Every process writes the *versions*: a stamp for each bucket of keys, and
-marks that tell eviction what has been read.
+chains, and the records. It is all that there is of the entries, so the next master takes it up as
+it is. Every process writes the *versions*: a stamp for each bucket of keys, and marks that tell
+eviction what has been read.
 
 A stamp is a number that is never used twice. The master stamps a bucket before it changes anything
 in it, and so does a writer after it has sent a write for which it awaits no answer. From time to
@@ -30,15 +31,18 @@ MARK_MASK = 2**21 - 1
 VERSIONS_SIZE = STAMPS_SIZE + MARK_MASK + 1
 
 # The data, as indexes of 8-byte words. The settled stamps come first.
-HEAD_MASK, CREDIT_EPOCH, TIMEOUT_MS, HANDED_OVER = range(BUCKETS, BUCKETS + 4)
-HEADS = 8192
+# Until PATIENT_UNTIL_MS on the monotonic clock no call times out, since the master is restarting.
+HEAD_MASK, HEAD_COUNT, CREDIT_EPOCH, TIMEOUT_MS, PATIENT_UNTIL_MS = range(BUCKETS, BUCKETS + 5)
+LISTS = 2048  # the master's own
+HEADS = 2**16
 MAX_HEADS = 2**24  # the file is sparse, so only those in use take memory
 RECORDS = 8 * (HEADS + MAX_HEADS)  # in bytes
 
 # The chain's next record, version, expiry, cost, the sizes of name and value, the value's kind,
-# and its chances against eviction. The name and the value follow.
-RECORD = struct.Struct("QQdIIIBB")
-NEXT = struct.Struct("Q")
+# its chances against eviction, and the size of its store's name. Four words follow that link it
+# into the master's lists, and then the name and the value.
+RECORD = struct.Struct("QQdIIIBBBx")
+NAME_AT = RECORD.size + 4 * 8
 PICKLE, TEXT, INTEGER = range(3)
 DECODERS: tuple[Callable[[bytes], Value], ...] = bytes, bytes.decode, int
 
@@ -52,9 +56,8 @@ def name_of(store: str, key: Key) -> bytes:
     return store.encode() + b"\2" + key
 
 
-def split_name(name: bytes) -> tuple[str, Key]:
-    end = next(index for index, byte in enumerate(name) if byte <= 2)
-    store, key = name[:end].decode(), name[end + 1 :]
-    if name[end] == 0:
-        return store, key.decode()
-    return store, int(key) if name[end] == 1 else key
+def key_in(tail: bytes) -> Key:
+    """`tail` is what follows the store in a name."""
+    if tail[0] == 0:
+        return tail[1:].decode()
+    return int(tail[1:]) if tail[0] == 1 else tail[1:]

@@ -1,8 +1,15 @@
-"""The entries and the rules for changing them: limits, eviction, expiry. No I/O, no clock."""
+"""The rules for changing entries: limits, eviction, expiry. No I/O, no clock.
 
-from collections import OrderedDict
+No call does more than a few milliseconds of work. One that leaves some says so.
+"""
+
+import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
+
+import msgspec
 
 from rollcluster.errors import CacheFull, CacheValueError
 from rollcluster.wire import cache as wire
@@ -10,27 +17,48 @@ from rollcluster.wire.cache import Change, Entry, Key, cost, entry_of, live, par
 
 H = TypeVar("H")
 
-_EXPIRIES_PER_TURN = 1000  # a few milliseconds
-_MAX_REPRIEVES = 64  # for one eviction, since every entry may have been read
+_REMOVALS_PER_CALL = 500
+_MAX_TOLD_KEYS = 20_000  # of a clear; past that, listeners are told that they have missed changes
+
+
+class NotYet(Exception):
+    """Room is being made for the write. Try it again."""
 
 
 class Table(Protocol[H]):
-    """Holds the entries, and knows each by a handle."""
+    """Holds the entries, and knows each by a handle, which is good until the next change.
+
+    A store's entries stand in a line. To renew one is to send it to the back.
+    """
 
     version: int  # it rises with each change
 
-    def write(self, store: str, key: Key, entry: Entry, size: int, old: H | None) -> H: ...
-    def set_expiry(self, handle: H, expires: float) -> None: ...
+    def find(self, store: str, key: Key) -> H | None: ...
+    def scan(self, store: str) -> Iterator[H]:
+        """Each entry that stays, at least once, whatever changes between the steps."""
+
+    def key(self, handle: H) -> Key: ...
     def read(self, handle: H) -> Entry: ...
-    def read_small(self, handle: H, largest: int) -> wire.Value | None: ...
     def look_up(self, handle: H) -> tuple[wire.Value, float, int]:
         """Its value, expiry and version, for a process. This counts as a read."""
 
     def size_and_expiry(self, handle: H) -> tuple[int, float]: ...
-    def remove(self, handle: H) -> None: ...
-    def remove_all(self, handles: list[H]) -> None: ...
-    def reprieve(self, handle: H) -> bool:
-        """Whether reads have earned it another round. Asking uses that up."""
+    def write(self, store: str, key: Key, entry: Entry, size: int, renew: bool) -> int:
+        """Return the size of the entry that it replaces, or 0."""
+
+    def set_expiry(self, store: str, handle: H, expires: float, renew: bool) -> None: ...
+    def remove(self, handle: H) -> int:
+        """Return its size."""
+
+    def clear(self, store: str) -> None: ...
+    def victim(self, store: str, spared: H | None) -> H:
+        """The entry to evict next. There must be one beside `spared`."""
+
+    def sweep(self, now: float) -> Iterator[tuple[str, H] | None]:
+        """What expired before this second, with its store, to be removed. None is another step."""
+
+    def count_expired(self, store: str, now: float) -> int | None:
+        """After a sweep: those of this second, or None if that would take long."""
 
 
 class Observer(Protocol):
@@ -39,82 +67,106 @@ class Observer(Protocol):
         """A clear is told while the store still has its keys."""
 
     def admit(self, size: int) -> None:
-        """Raise CacheFull if an entry of that size cannot be kept."""
+        """Raise CacheFull if an entry of that size cannot be kept, or NotYet."""
 
 
-class StoreState(Generic[H]):
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.entries: dict[Key, H] = {}  # if it evicts, the next candidate is first
-        self.size = 0
-        self.reserved = 0  # promised to writers as credit
-        self.max_size: int | None = None
-        self.evict = False
-        self.evicted = 0
-        self.expired = 0
-        self.due: dict[int, set[Key]] = {}  # by the second in which they expire
+@dataclass(eq=False)
+class Changes:
+    """What has changed in a store, for one who reads it in parts."""
+
+    keys: set[Key] = field(default_factory=set)
+    was_cleared: bool = False
+
+    def take_clear(self) -> bool:
+        was_cleared, self.was_cleared = self.was_cleared, False
+        return was_cleared
+
+
+class StoreState(msgspec.Struct, eq=False, gc=False):
+    name: str
+    count: int = 0
+    size: int = 0
+    reserved: int = 0  # promised to writers as credit
+    max_size: int | None = None
+    evict: bool = False
+    evicted: int = 0
+    expired: int = 0
 
 
 class CacheState(Generic[H]):
     def __init__(self, table: Table[H], observer: Observer, max_size: int, pid: int) -> None:
+        self.table = table
         self.max_size = max_size
         self.size = 0
         self.reserved = 0
-        self.stores: dict[str, StoreState[H]] = {}
-        self._table = table
+        self.stores: dict[str, StoreState] = {}
         self._observer = observer
         self._pid = pid  # of the changes that nobody asked for
-        self._swept = 0  # all seconds before this one have expired
+        self._evictable = 0  # the size of all stores that evict
+        self._overfull: set[StoreState] = set()  # since their limits were lowered
+        self._largest: list[StoreState] = []  # they give way until they are down to `_level`
+        self._level = 0
+        self._evictions = itertools.count()
+        self._changes: dict[Changes, str] = {}
+
+    def adopt(self, stores: list[StoreState]) -> None:
+        """Take up those of an earlier state, on the same table."""
+        self.stores = {store.name: store for store in stores}
+        self.size = sum(store.size for store in stores)
+        self.reserved = sum(store.reserved for store in stores)
+        self._evictable = sum(store.size for store in stores if store.evict)
+        self._overfull = set(filter(_is_overfull, stores))
 
     @property
     def free(self) -> int:
         return self.max_size - self.size - self.reserved
 
-    def store(self, name: str) -> StoreState[H]:
+    def store(self, name: str) -> StoreState:
         return self.stores.get(name) or self.stores.setdefault(name, StoreState(name))
 
     # Reading
 
-    def handle(self, store: str, key: Key) -> H | None:
-        return self.stores[store].entries.get(key) if store in self.stores else None
-
     def get(self, store: str, key: Key) -> Entry | None:
-        handle = self.handle(store, key)
-        return None if handle is None else self._table.read(handle)
+        handle = self.table.find(store, key)
+        return None if handle is None else self.table.read(handle)
 
-    def keys(self, store: str) -> list[Key]:
-        return list(self.stores[store].entries) if store in self.stores else []
+    def keys(self, store: str) -> Iterator[Key]:
+        """As `Table.scan` meets them."""
+        return map(self.table.key, self.table.scan(store))
+
+    def count(self, store: str) -> int:
+        """With those that have expired and are not yet removed."""
+        return self.stores[store].count if store in self.stores else 0
 
     def query(self, query: wire.Query, now: float) -> Any:
         if type(query) is wire.Get:
-            handle = self.handle(query.store, query.key)
-            return (None, 0, 0) if handle is None else self._table.look_up(handle)
-        store = self.stores.get(query.store) or StoreState(query.store)
-        while self.expire(now):
-            pass
-        for key in list(store.due.get(self._second(now), ())):
-            if self._has_expired(store.entries[key], now):
-                self._expire(store, key)
-        if isinstance(query, wire.Count):
-            return len(store.entries)
-        if isinstance(query, wire.ListKeys):
-            return list(store.entries)
-        table, largest = self._table, query.largest or wire.MAX_VALUE_SIZE
-        return table.version, [
-            [key, table.read_small(handle, largest)] for key, handle in store.entries.items()
-        ]
+            handle = self.table.find(query.store, query.key)
+            return (None, 0, 0) if handle is None else self.table.look_up(handle)
+        expired = None if self.expire(now) else self.table.count_expired(query.store, now)
+        return None if expired is None else self.count(query.store) - expired
 
-    def events_of(self, change: Change) -> Iterator[wire.Changed]:
-        """What listeners hear of it: a clear is a deletion of each key."""
+    @contextmanager
+    def noting_changes(self, store: str) -> Iterator[Changes]:
+        changes = Changes()
+        self._changes[changes] = store
+        try:
+            yield changes
+        finally:
+            del self._changes[changes]
+
+    def event_of(self, change: Change) -> wire.Changed | wire.Cleared | None:
+        """What listeners hear of it. None for a clear of too many keys to name."""
         store, key, entry, pid = change
-        value = None if entry is None else parts_of(entry)[0]
-        for each in self.keys(store) if key is None else [key]:
-            yield wire.Changed(store, each, value, pid)
+        if key is not None:
+            return wire.Changed(store, key, None if entry is None else parts_of(entry)[0], pid)
+        if self.count(store) > _MAX_TOLD_KEYS:
+            return None
+        return wire.Cleared(store, list(self.keys(store)), pid)
 
     # Writing
 
     def decide(self, write: wire.Write, pid: int, now: float) -> Any:
-        """Make the write and return its result, or raise a CacheError and change no entry."""
+        """Make the write and return its result, or else raise a CacheError or NotYet."""
         if type(write) is wire.Touch:
             return self._touch(write, pid, now)
         result, change = self.resolve(write, pid, now)
@@ -126,7 +178,7 @@ class CacheState(Generic[H]):
         else:
             store, size = self.store(name), cost(key, entry)
             self._observer.admit(size)
-            if size > self.free or store.max_size is not None:
+            if size > self.free or size > _room_in(store):
                 self._make_room(store, key, size, now)
             self.put(store, key, entry, size, pid)
         return result
@@ -164,190 +216,187 @@ class CacheState(Generic[H]):
             self._clear(store, pid)
         elif entry is not None:
             self.put(store, key, entry, cost(key, entry), pid)
-        elif key in store.entries:
-            if evicted:
-                store.evicted += 1
-            self._delete(store, key, pid)
+        elif (handle := self.table.find(name, key)) is not None:
+            store.evicted += evicted
+            self._delete(store, handle, pid)
 
-    def put(self, store: StoreState[H], key: Key, entry: Entry, size: int, pid: int) -> None:
+    def put(self, store: StoreState, key: Key, entry: Entry, size: int, pid: int) -> None:
         """Store an entry for which the cache has room."""
-        old = store.entries.get(key)
-        if old is not None:
-            self._discount(store, key, old)
-        if store.evict:
-            store.entries.pop(key, None)  # it becomes the newest
-            self._trim(store, size)
-        store.entries[key] = self._table.write(store.name, key, entry, size, old)
-        store.size += size
-        self.size += size
-        if type(entry) is tuple:
-            store.due.setdefault(self._second(entry[1]), set()).add(key)
-        self._observer.changed((store.name, key, entry, pid))
-
-    def move(self, store: str, key: Key, handle: H) -> None:
-        """The table has given an entry another handle."""
-        self.stores[store].entries[key] = handle
+        if store.evict and size > _room_in(store):
+            for _ in self._evictions_for(store, key, size):
+                pass
+        old_size = self.table.write(store.name, key, entry, size, store.evict)
+        if size != old_size:
+            self._account(store, not old_size, size - old_size)
+        self._tell((store.name, key, entry, pid))
 
     def _touch(self, touch: wire.Touch, pid: int, now: float) -> bool:
         """Unlike a save, it costs the same for a value of any size."""
-        handle = self.handle(touch.store, touch.key)
-        if handle is None or self._has_expired(handle, now):
+        if (handle := self.table.find(touch.store, touch.key)) is None:
             return False
-        store = self.stores[touch.store]
-        size, expires = self._table.size_and_expiry(handle)
+        store, (size, expires) = self.stores[touch.store], self.table.size_and_expiry(handle)
+        if 0 < expires <= now:
+            return False
         self._observer.admit(size)
-        self._table.set_expiry(handle, touch.expires or 0.0)
-        self._unschedule(store, touch.key, expires)
-        if touch.expires:
-            store.due.setdefault(self._second(touch.expires), set()).add(touch.key)
-        if isinstance(store.entries, OrderedDict):
-            store.entries.move_to_end(touch.key)
-        if self._observer.observes(store.name):
-            self._observer.changed((store.name, touch.key, self._table.read(handle), pid))
+        self.table.set_expiry(store.name, handle, touch.expires or 0.0, store.evict)
+        if self._changes or self._observer.observes(store.name):
+            self._tell((store.name, touch.key, self.table.read(handle), pid))
         return True
 
-    def _clear(self, store: StoreState[H], pid: int) -> None:
-        self._observer.changed((store.name, None, None, pid))
-        self._table.remove_all(list(store.entries.values()))
-        store.due.clear()
-        store.entries.clear()
-        self.size -= store.size
-        store.size = 0
+    def _clear(self, store: StoreState, pid: int) -> None:
+        self._tell((store.name, None, None, pid))
+        self.table.clear(store.name)
+        self._account(store, -store.count, -store.size)
 
-    def _delete(self, store: StoreState[H], key: Key, pid: int) -> None:
-        handle = store.entries[key]
-        self._discount(store, key, handle)
-        del store.entries[key]
-        self._table.remove(handle)
-        self._observer.changed((store.name, key, None, pid))
+    def _delete(self, store: StoreState, handle: H, pid: int) -> None:
+        key = self.table.key(handle)
+        self._account(store, -1, -self.table.remove(handle))
+        self._tell((store.name, key, None, pid))
 
-    def _discount(self, store: StoreState[H], key: Key, handle: H) -> None:
-        size, expires = self._table.size_and_expiry(handle)
-        store.size -= size
-        self.size -= size
-        if expires:
-            self._unschedule(store, key, expires)
+    def _account(self, store: StoreState, count: int, size: int) -> None:
+        store.count += count
+        store.size += size
+        self.size += size
+        if store.evict:
+            self._evictable += size
+
+    def _tell(self, change: Change) -> None:
+        self._observer.changed(change)
+        if not self._changes:
+            return
+        name, key, _, _ = change
+        for changes in (each for each, store in self._changes.items() if store == name):
+            if key is None:
+                changes.keys, changes.was_cleared = set(), True
+            else:
+                changes.keys.add(key)
 
     # Limits
 
     def limit(self, name: str, max_size: int | None, evict: bool) -> None:
+        """`shrink` then evicts what is too much."""
         store = self.store(name)
-        if evict and not isinstance(store.entries, OrderedDict):
-            store.entries = OrderedDict(store.entries)  # finds its first key at once
+        self._evictable += store.size * (evict - store.evict)
         store.max_size, store.evict = max_size, evict
-        if evict:
-            self._trim(store, 0)
+        if _is_overfull(store):
+            self._overfull.add(store)
 
-    def resize(self, max_size: int) -> None:
-        self.max_size = max_size
-        self.shrink()
-
-    def shrink(self) -> None:
-        """Evict what may be evicted, while the cache is over its size."""
-        while self.size > self.max_size and self._evict_from_largest():
-            pass
+    def shrink(self) -> bool:
+        """Evict some of what is over a limit, and may be evicted. Say whether there is more."""
+        for _ in range(_REMOVALS_PER_CALL):
+            if self._overfull:
+                if _is_overfull(store := self._overfull.pop()):
+                    self._evict(store)
+                    self._overfull.add(store)
+            elif self.size > self.max_size and self._evictable:
+                self._evict_from_largest()
+            else:
+                return False
+        return True
 
     def room_for_credit(self, name: str) -> int:
         """The most that one more writer may be promised."""
         store, room = self.store(name), self.free
         if store.max_size is not None:
-            taken = 0 if store.evict else store.size + store.reserved
-            room = min(room, store.max_size - taken)
+            room = min(room, store.max_size if store.evict else _room_in(store))
         return max(room, 0) // 64
 
-    def reserve(self, store: StoreState[H], size: int) -> None:
+    def reserve(self, store: StoreState, size: int) -> None:
         """A negative size ends a promise."""
         store.reserved += size
         self.reserved += size
 
-    def _make_room(self, store: StoreState[H], key: Key, size: int, now: float) -> None:
-        """Expire and evict as far as is needed and allowed, or raise CacheFull."""
+    def _make_room(self, store: StoreState, key: Key, size: int, now: float) -> None:
+        """Expire and evict as far as is needed and allowed, or raise CacheFull or NotYet."""
 
         def growth() -> int:
-            old = store.entries.get(key)
-            return size if old is None else size - self._table.size_and_expiry(old)[0]
+            old = self.table.find(store.name, key)
+            return size if old is None else size - self.table.size_and_expiry(old)[0]
 
         def overfills_store() -> bool:
-            if store.max_size is None:
-                return False
             if store.evict:
-                return size > store.max_size
-            return growth() > max(store.max_size - store.size - store.reserved, 0)
+                return store.max_size is not None and size > store.max_size
+            return growth() > _room_in(store)
 
         def overfills_cache() -> bool:
-            return growth() > max(self.free, 0)
+            return size > self.free and growth() > max(self.free, 0)
 
-        while (overfills_store() or overfills_cache()) and self.expire(now):
-            pass
+        def evictions() -> Iterator[None]:
+            if store.evict:
+                yield from self._evictions_for(store, key, size)
+            while overfills_cache():
+                needed = size if store.evict else growth()
+                if needed > self.free + self._evictable:
+                    raise CacheFull(
+                        f"{size} more bytes do not fit in the cache ({self.size} of "
+                        f"{self.max_size} used); delete entries, give them a ttl, or raise "
+                        "cache_max_size"
+                    )
+                self._evict_from_largest()
+                yield
+
+        is_too_much = overfills_store() or overfills_cache()
+        if is_too_much and self.expire(now) and (overfills_store() or overfills_cache()):
+            raise NotYet
         if overfills_store():
             raise CacheFull(
                 f"{size} more bytes do not fit in store {store.name!r} ({store.size} of "
                 f"{store.max_size} used); delete entries, raise its max_size, or let it evict"
             )
-        while overfills_cache():
-            evictable = sum(each.size for each in self.stores.values() if each.evict)
-            needed = size if store.evict else growth()
-            if needed > self.free + evictable or not self._evict_from_largest():
-                raise CacheFull(
-                    f"{size} more bytes do not fit in the cache ({self.size} of {self.max_size} "
-                    "used); delete entries, give them a ttl, or raise cache_max_size"
-                )
+        for _ in itertools.islice(evictions(), _REMOVALS_PER_CALL, None):
+            raise NotYet
 
-    def _trim(self, store: StoreState[H], coming: int) -> None:
-        while store.max_size is not None and store.size + coming > store.max_size and store.entries:
-            self._evict(store)
+    def _evictions_for(self, store: StoreState, key: Key, size: int) -> Iterator[None]:
+        """Each step evicts another entry, until this one adds nothing past the store's limit."""
+        if store.max_size is None:
+            return
+        old = self.table.find(store.name, key)
+        growth = size if old is None else size - self.table.size_and_expiry(old)[0]
+        goal = max(store.max_size, store.size) - growth
+        while store.size > goal and store.count > (old is not None):
+            self._evict(store, old)
+            yield
 
-    def _evict_from_largest(self) -> bool:
-        evicting = [store for store in self.stores.values() if store.evict and store.entries]
-        if evicting:
-            self._evict(max(evicting, key=lambda store: store.size))
-        return bool(evicting)
+    def _evict_from_largest(self) -> None:
+        """Some store must have an entry to evict."""
+        largest = self._largest
+        if next(self._evictions) % _REMOVALS_PER_CALL == 0:  # others may have grown
+            largest.clear()
+        while largest and not (largest[-1].evict and largest[-1].size > self._level):
+            largest.pop()
+        if not largest:  # seldom, since there may be many stores to look through
+            evicting = [store for store in self.stores.values() if store.evict]
+            self._level = max(store.size for store in evicting) * 15 // 16
+            largest += (store for store in evicting if store.size > self._level)
+        self._evict(largest[-1])
 
-    def _evict(self, store: StoreState[H]) -> None:
-        """The clock algorithm: an entry that has been read goes to the back of the line instead."""
-        entries = store.entries
-        assert isinstance(entries, OrderedDict)
-        for _ in range(_MAX_REPRIEVES):
-            key = next(iter(entries))
-            if not self._table.reprieve(entries[key]):
-                break
-            entries.move_to_end(key)
+    def _evict(self, store: StoreState, spared: H | None = None) -> None:
         store.evicted += 1
-        self._delete(store, next(iter(entries)), self._pid)
+        self._delete(store, self.table.victim(store.name, spared), self._pid)
 
     # Lifetimes
 
     def expire(self, now: float) -> bool:
         """Delete some of the entries that expired before this second. Say whether more remain."""
-        passed, budget = range(self._swept, int(now)), _EXPIRIES_PER_TURN
-        for store in self.stores.values() if passed else ():
-            for second in passed if len(passed) < len(store.due) else sorted(store.due):
-                while second in passed and (keys := store.due.get(second)):
-                    if not budget:
-                        return True
-                    budget -= 1
-                    key = keys.pop()
-                    if key in store.entries:
-                        self._expire(store, key)
-        self._swept = max(self._swept, int(now))
+        for steps, expired in enumerate(self.table.sweep(now), 1):
+            if expired:
+                name, handle = expired
+                self.stores[name].expired += 1
+                self._delete(self.stores[name], handle, self._pid)
+            if steps == _REMOVALS_PER_CALL:
+                return True
         return False
 
-    def _expire(self, store: StoreState[H], key: Key) -> None:
-        store.expired += 1
-        self._delete(store, key, self._pid)
 
-    def _has_expired(self, handle: H, now: float) -> bool:
-        return 0 < self._table.size_and_expiry(handle)[1] <= now
+def _room_in(store: StoreState) -> int:
+    """What it can take without evicting."""
+    if store.max_size is None:
+        return wire.INT_RANGE.stop
+    return max(store.max_size - store.size - (0 if store.evict else store.reserved), 0)
 
-    def _second(self, expires: float) -> int:
-        return max(int(expires), self._swept)
 
-    def _unschedule(self, store: StoreState[H], key: Key, expires: float) -> None:
-        second = self._second(expires)
-        if expires and (keys := store.due.get(second)) is not None:
-            keys.discard(key)
-            if not keys:
-                del store.due[second]
+def _is_overfull(store: StoreState) -> bool:
+    return store.evict and store.max_size is not None and store.size > store.max_size
 
 
 def _sum(incr: wire.Incr, value: wire.Value) -> int:

@@ -107,7 +107,8 @@ class Follower:
         for store in self._stores.names():
             for key in self._stores.keys(store):
                 if loader.values[store].get(key) is None:
-                    await self._mend(wire.Put(store, key, None, 0))
+                    self._apply(wire.Put(store, key, None, 0), False)
+                await self._make_progress()
         for store, items in loader.state.stores.items():
             for key, item in items.items():
                 value = loader.values[store].pop(key)
@@ -121,6 +122,9 @@ class Follower:
         assert put.key is not None
         if not _are_alike(self._stores.get(put.store, put.key), self._entry(put)):
             self._apply(put, False)
+        await self._make_progress()
+
+    async def _make_progress(self) -> None:
         self.progress += 1
         if self.progress % _SLICE == 0:
             await asyncio.sleep(0)

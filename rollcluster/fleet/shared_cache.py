@@ -74,7 +74,6 @@ class SharedCache:
         self._queue: list[QueuedWrite] = []  # those that wait for a batch
         self._batch: list[QueuedWrite] = []
         self._is_queued = asyncio.Event()
-        self._is_closed = False
         self._failure = ""  # of the batch that is under way
 
     @property
@@ -87,12 +86,9 @@ class SharedCache:
         return "the log has no leader; check that most hubs run, and reach each other"
 
     def write(self, write: Write) -> None:
-        if not self._is_closed:
-            self._enqueue(QueuedWrite(write))
+        self._enqueue(QueuedWrite(write))
 
     async def publish(self, topic: str, value: Value, pid: int) -> None:
-        if self._is_closed:
-            await asyncio.Event().wait()
         await self.commit(wire.Publication(topic, value, pid))
 
     def get_own(self, key: str, kind: type[T]) -> tuple[T | None, int]:
@@ -115,14 +111,16 @@ class SharedCache:
         return held
 
     async def close(self) -> None:
-        """Answer each write that we have taken, and take no more.
-
-        After a restart, a process sends the next master whatever was left unanswered.
-        """
-        self._is_closed = True
+        """Answer each write that we have taken. Later ones wait, as for the next master."""
+        self._stores.hold(True)
+        await asyncio.sleep(0)  # for publications that are about to reach us
         self._enqueue(QueuedWrite())  # for this host's limits
         await wait_until(lambda: all(each.is_over for each in self._open), 2)
         self._fail_overdue(math.inf)
+
+    def resume(self) -> None:
+        """Undo `close`."""
+        self._stores.hold(False)
 
     def tick(self) -> None:
         self._fail_overdue(time.monotonic())

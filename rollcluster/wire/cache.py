@@ -8,7 +8,8 @@ from xxhash import xxh3_128_digest
 from rollcluster.settings import MB
 from rollcluster.wire.base import Message
 
-PROTOCOL = 1  # covers these messages and `cache.memory`; workers may outlive their master's version
+# It covers these messages, `cache.memory`, and what `cache.server.server` hands over.
+PROTOCOL = 2
 MAX_ID_SIZE = 1024
 MAX_VALUE_SIZE = 32 * MB
 ENTRY_OVERHEAD = 128
@@ -140,18 +141,16 @@ class Get(Message):
     key: Key
 
 
-class ListKeys(Message):
-    store: str
-
-
-class ListItems(Message):
-    """The answer is the latest version, and each key with its value, or None past `largest`."""
+class ListEntries(Message):
+    """The answer comes as `ListingPart`s."""
 
     store: str
-    largest: int | None
+    with_values: bool
 
 
 class Count(Message):
+    """The answer is None if so many entries are expiring that only a listing can tell."""
+
     store: str
 
 
@@ -161,16 +160,40 @@ class DeclareStore(Message):
 
 
 class Lock(Message):
-    """Answered once it is granted. It ends with `Unlock`, or with the connection."""
+    """A claim. The answer is True once it is granted, or False at the deadline.
+
+    It ends with `Unlock`, with its lease, or with the process that made it.
+    """
 
     name: str
-    may_lapse: bool = False  # if it only keeps order, a holder that hangs need not fail the others
+    token: str  # unique to this claim
+    deadline: float | None = None  # on the monotonic clock
+    lease: float | None = None  # in seconds
+    lapse: float | None = None  # a lease that begins only when another claim has to wait
+    must_span_fleet: bool = False  # then a fleet's master refuses it
+    owner: int = 0  # the process, as its `Welcome` has numbered it
 
 
 class Unlock(Message):
-    """Also withdraws a `Lock` that has not been granted."""
+    """Also withdraws a claim that waits. The answer is whether it held the lock."""
 
-    ticket: int
+    name: str
+    token: str
+
+
+class Extend(Message):
+    """Lengthen a lease, or with `is_total` set it. The answer is whether the claim has one."""
+
+    name: str
+    token: str
+    seconds: float
+    is_total: bool
+
+
+class Holder(Message):
+    """The answer is the token of the claim that holds the lock, or None."""
+
+    name: str
 
 
 class PublishMessage(Message):
@@ -188,7 +211,6 @@ class Source(msgspec.Struct, frozen=True, array_like=True):
 class Watch(Message):
     token: int
     source: Source
-    with_keys: bool
 
 
 class Unwatch(Message):
@@ -211,10 +233,13 @@ class Credit(msgspec.Struct, array_like=True, gc=False):
 
 
 Write = SaveBroadcast | DeleteBroadcast | Swap | Incr | Touch | Pop | Clear
-Query = Get | ListKeys | ListItems | Count
-Request = Write | Query | DeclareStore | Lock | Unlock | PublishMessage | Watch | Unwatch
-# A writer's id, a ticket (0 asks for no answer), the credit that it gives back, and the request.
-packets = msgspec.msgpack.Decoder(tuple[int, int, Credit | None, Request | InFile])
+Query = Get | Count
+LockRequest = Lock | Unlock | Extend | Holder
+Question = Write | Query | ListEntries | LockRequest | DeclareStore | PublishMessage
+Request = Question | Watch | Unwatch
+# A writer's id, a ticket (0 asks for no answer), the credit that it gives back by store, and the
+# request.
+packets = msgspec.msgpack.Decoder(tuple[int, int, dict[str, int] | None, Request | InFile])
 
 
 # Over a writer's own connection
@@ -228,7 +253,10 @@ class Join(Message):
 
 
 class Welcome(Message):
-    """Unless this master is the known one, it carries the queue and the shared memory."""
+    """Unless this master is the known one, it carries the queue, the shared memory and a lifeline.
+
+    That is a socket which the process keeps open. Its locks end when that closes.
+    """
 
     writer: int
     master: int
@@ -241,18 +269,36 @@ class Answer(Message):
     credit: Credit | None = None
 
 
+class ListingPart(Message):
+    """A piece of a listing, whose entries replace earlier ones. None stands for one that has gone.
+
+    Together the parts are the store as it was when the last one was made.
+    """
+
+    ticket: int
+    entries: dict[Key, Value | None]
+    is_first: bool  # earlier parts no longer count
+    is_last: bool = False
+
+
 class Begin(Message):
     """A watch begins, or begins again after a gap. Entries of a later version follow as changes."""
 
     token: int
-    keys: list[Key]
     version: int
+    is_empty: bool
 
 
 class Changed(Message):
     store: str
     key: Key
     value: Value | None
+    pid: int
+
+
+class Cleared(Message):
+    store: str
+    keys: list[Key]
     pid: int
 
 
@@ -263,4 +309,6 @@ class Published(Message):
     missed: int = 0
 
 
-to_writer = msgspec.msgpack.Decoder(Welcome | Answer | Begin | Changed | Published)
+to_writer = msgspec.msgpack.Decoder(
+    Welcome | Answer | ListingPart | Begin | Changed | Cleared | Published
+)

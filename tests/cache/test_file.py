@@ -64,8 +64,8 @@ def test_a_full_disk_refuses_saves_and_loses_none_that_it_took(site):
 
 
 def opened(path, max_size=2**20):
-    stores = Stores(Settings(cache_max_size=max_size))
-    stores.open_file(str(path), is_to_load=True)
+    stores = Stores.create(Settings(cache_max_size=max_size))
+    stores.load_file(str(path))
     return stores
 
 
@@ -77,7 +77,7 @@ def change_at_random(stores, dice):
     for _ in range(5):
         value = dice.choice([None, dice.randbytes(30), dice.randrange(99)])
         stores.state.impose(("s", dice.randrange(20), value, 0))
-    stores.file.flush()
+    stores.file.tick()
     return contents(stores)
 
 

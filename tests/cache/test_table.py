@@ -1,19 +1,23 @@
 """The master's state, its shared memory and a reader of that, against a plain model."""
 
 import os
+import random
 from contextlib import suppress
 from io import FileIO
 from unittest import mock
 
+import msgspec
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollcluster.cache import memory
+from rollcluster.cache import listing, memory
 from rollcluster.cache.client import reader as reading
+from rollcluster.cache.client.private_table import PrivateTable
 from rollcluster.cache.server import arena
 from rollcluster.cache.server.options import Declarations
-from rollcluster.cache.server.table import SharedTable
-from rollcluster.cache.state import CacheState
+from rollcluster.cache.server.table import SharedTable, TableState
+from rollcluster.cache.state import CacheState, NotYet
 from rollcluster.errors import CacheError
 from rollcluster.wire import cache as wire
 from rollcluster.wire.cache import Options
@@ -24,7 +28,7 @@ class Rig:
 
     def __init__(self, max_size):
         self.model = {"plain": {}, "evicting": {}}
-        self.table = SharedTable(max_size, lambda *moved: self.state.move(*moved))
+        self.table = SharedTable.create(max_size)
         self.state = CacheState(self.table, self, max_size, 0)
         self.files = [FileIO(fd, "r+") for fd in (self.table.versions_fd, self.table.data_fd)]
         self.reader = reading.Reader(self.table.id, *self.files)
@@ -51,6 +55,12 @@ class Rig:
         else:
             self.model[store][key] = entry
 
+    def restart(self):
+        text = msgspec.msgpack.encode(self.table.hand_over())
+        self.table = SharedTable(msgspec.msgpack.decode(text, type=TableState))
+        last, self.state = self.state, CacheState(self.table, self, self.state.max_size, 0)
+        self.state.adopt(list(last.stores.values()))
+
     def settle(self):
         self.table.give_memory_back()
         while self.table.tidy():
@@ -58,13 +68,17 @@ class Rig:
         self.table.settle(self.table.copy_stamps())
 
 
+def entry_in(found):
+    return wire.entry_of(found.value, found.expires)
+
+
 KEYS = [*range(5), "0", "é", "", b"\0" * 16, b"\2" * 16]
 OPERATIONS = st.tuples(
-    st.sampled_from(["save"] * 5 + ["delete", "incr", "touch", "clear", "wait", "grow"]),
+    st.sampled_from(["save"] * 5 + ["delete", "incr", "touch", "clear", "wait", "restart"]),
     st.sampled_from(["plain", "evicting"]),
     st.sampled_from(KEYS),
     st.sampled_from([7, "", "text", "x" * 100, b"y" * 100, b"z" * 600]),
-    st.sampled_from([None, 0.5, 3]),
+    st.sampled_from([None, 0.5, 3, 2**14 + 1]),
 )
 
 
@@ -78,10 +92,11 @@ def test_limits_hold_and_a_reader_sees_what_the_changes_say(operations):
             expires, plain_before = ttl and now + ttl, dict(model["plain"])
             if verb == "wait":
                 now += ttl or 1
-                state.expire(now)
-            elif verb == "grow":
-                handles = [h for each in state.stores.values() for h in each.entries.values()]
-                rig.table.make_heads_for(2**20, handles)
+                while state.expire(now):
+                    pass
+            elif verb == "restart":
+                rig.restart()
+                state = rig.state
             else:
                 write = {
                     "save": wire.SaveBroadcast(store, key, wire.entry_of(value, expires)),
@@ -99,13 +114,19 @@ def test_limits_hold_and_a_reader_sees_what_the_changes_say(operations):
             if store != "plain" or verb not in ("delete", "clear"):  # nothing live goes unasked
                 live = {k for k, entry in plain_before.items() if wire.live(entry, now) is not None}
                 assert live <= set(model["plain"])
-            for (name, each), (stamps, bucket, stamp, *entry, _, _) in held.items():
-                assert stamps[bucket] != stamp or wire.entry_of(*entry) == model[name].get(each)
+            for name, entries in model.items():
+                living = sum(wire.live(entry, now) is not None for entry in entries.values())
+                assert state.query(wire.Count(name), now) == living
+                assert set(state.keys(name)) == set(entries)
+            for (name, each), found in held.items():
+                is_current = found.stamps[found.bucket] == found.stamp
+                assert not is_current or entry_in(found) == model[name].get(each)
             rig.settle()
             held = {(name, each): rig.reader.read(name, each) for name in model for each in KEYS}
             for (name, each), found in held.items():
-                assert wire.entry_of(*found[3:5]) == model[name].get(each)
-        state.expire(now + 10)
+                assert entry_in(found) == model[name].get(each)
+        while state.expire(now + 2**15):
+            pass
         assert not any(isinstance(e, tuple) for each in model.values() for e in each.values())
 
 
@@ -126,10 +147,10 @@ def test_a_read_that_stalls_at_any_step_gives_the_right_value_or_none():
 
             with mock.patch.object(reading, "monotonic", stall):
                 found = rig.reader.read("plain", "a")
-            assert (found and found[3]) == [None, None, "first"][stall_at]
+            assert (found and found.value) == [None, None, "first"][stall_at]
 
 
-def test_long_chains_and_a_file_that_has_grown_are_read_right():
+def test_chains_that_have_split_and_a_file_that_has_grown_are_read_right():
     with Rig(1000) as rig:  # which gives it few chains
         for number in range(5000):
             rig.state.impose(("plain", number, number, 0))
@@ -138,10 +159,11 @@ def test_long_chains_and_a_file_that_has_grown_are_read_right():
         for number in range(0, 5000, 3):
             rig.state.impose(("plain", number, None, 0))
         rig.settle()
+        assert rig.reader.words[memory.HEAD_COUNT] > memory.BUCKETS
         assert os.fstat(rig.table.data_fd).st_size > memory.RECORDS + 64 * 2**20
         assert rig.reader.read("evicting", 3) is None  # it finds that it must map more
-        assert rig.reader.read("evicting", 3)[3] == rig.model["evicting"][3]
-        assert [rig.reader.read("plain", n)[3] for n in range(5000)] == [
+        assert rig.reader.read("evicting", 3).value == rig.model["evicting"][3]
+        assert [rig.reader.read("plain", n).value for n in range(5000)] == [
             n if n % 3 else None for n in range(5000)
         ]
 
@@ -151,7 +173,64 @@ def test_long_chains_and_a_file_that_has_grown_are_read_right():
             for number in [*range(100, 5000), *[1] * 20]:
                 hot.read("plain", number, 0)
         assert 1 in hot.stores["plain"]
-        assert sum(found[6] for found in hot.stores["plain"].values()) <= 10_000
+        assert sum(found.size for found in hot.stores["plain"].values()) <= 10_000
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_listing_under_writes_is_the_store_as_it_was_at_the_end(seed):
+    dice = random.Random(seed)
+    with (
+        Rig(2**20) as rig,
+        mock.patch.object(arena, "_FREE_WASTE", 0),
+        mock.patch.object(listing, "_PART_SIZE", 2000),
+    ):
+        rig.state.limit("evicting", 20_000, evict=True)
+
+        def change(count):
+            for _ in range(count):
+                value = dice.choice([None, "x" * dice.randrange(200), dice.randrange(9)])
+                key = None if dice.random() < 0.004 else dice.randrange(150)
+                rig.state.impose(("evicting", key, value, 0))
+                rig.reader.read("evicting", dice.randrange(150))
+            rig.settle()
+
+        change(200)
+        merged = {}
+        for part in listing.list_in_parts(rig.state, wire.ListEntries("evicting", True), 1, float):
+            merged = part.entries if part.is_first else merged | part.entries
+            if not part.is_last:
+                change(seed)
+        assert {k: v for k, v in merged.items() if v is not None} == rig.model["evicting"]
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_no_call_removes_more_than_a_few_hundred_entries(is_shared):
+    with Rig(2**30) as rig:
+        state = rig.state if is_shared else CacheState(PrivateTable(), rig, 2**30, 0)
+        state.limit("evicting", 2**20, evict=True)
+        for number in range(7000):
+            state.impose(("evicting", number, number, 0))
+            state.impose(("plain", number, (number, 5.0), 0))
+
+        def save_large():
+            with suppress(NotYet):
+                return state.decide(wire.SaveBroadcast("evicting", "large", "x" * 2**19), 0, 1)
+            return True
+
+        def finish(step, store):
+            counts = [state.count(store)]
+            while step():
+                counts.append(state.count(store))
+                assert counts[-2] - counts[-1] <= 501
+            assert len(counts) > 3
+
+        finish(save_large, "evicting")
+        assert state.get("evicting", "large")
+        state.limit("evicting", 2**19 + 1000, evict=True)
+        finish(state.shrink, "evicting")
+        assert state.stores["evicting"].size <= 2**19 + 1000
+        finish(lambda: state.query(wire.Count("plain"), 7) is None, "plain")
+        assert not rig.model["plain"]
 
 
 def test_a_candidate_may_set_up_a_store_or_raise_a_limit_and_nothing_else():

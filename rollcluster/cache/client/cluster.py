@@ -1,9 +1,11 @@
 """A process's link to its master. It connects at first use, and again when the master changes."""
 
 import asyncio
+import os
 import socket
+import sys
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -11,13 +13,12 @@ from rollcluster.app.context import Role, context
 from rollcluster.cache.client.connection import (
     AsyncConnection,
     Connection,
-    MasterHandles,
-    NotSent,
+    GreenConnection,
     error_in,
-    unreachable,
 )
 from rollcluster.cache.client.feed import Feed
-from rollcluster.cache.client.link import BlindWrite, Link, Question
+from rollcluster.cache.client.handles import MasterHandles, NotSent, unreachable
+from rollcluster.cache.client.link import BlindWrite, Link
 from rollcluster.cache.client.reader import HotSet
 from rollcluster.cache.client.watchers import Watcher, Watchers
 from rollcluster.errors import NotRunning
@@ -25,12 +26,21 @@ from rollcluster.settings import Settings
 from rollcluster.wire import cache as wire
 from rollcluster.wire.channel import close_all
 
-T = TypeVar("T")
+C = TypeVar("C", bound=Connection)
 
 _FIRST_JOIN_TIMEOUT = 10
-_RESTART_TIMEOUT = 60  # the next master has to load the cache first
-_ITEMS_PATIENCE = 10  # times the timeout, as the master copies the whole store
-_ATTEMPTS = 20  # each idle connection may lead to a master that has gone
+_ATTEMPTS = 5
+_KEEPS_CLOSING = "it keeps closing the connection; see its log"
+
+
+def _is_on_hub() -> bool:
+    """Whether this is one of gevent's greenlets, of which thousands may wait at once."""
+    monkey = sys.modules.get("gevent.monkey")
+    return (
+        monkey is not None
+        and all(map(monkey.is_module_patched, ("socket", "threading", "queue")))
+        and threading.get_native_id() == os.getpid()
+    )
 
 
 class ClusterLink(Link):
@@ -39,7 +49,10 @@ class ClusterLink(Link):
         self._options = options
         self._hot = hot
         self._master: MasterHandles | None = None
+        self._masters: dict[int, MasterHandles] = {}  # the same, to settle races between threads
         self._idle: list[Connection] = []
+        self._on_hub: GreenConnection | None = None
+        self._opening_on_hub: threading.Lock | None = None  # made there, so that it is gevent's
         self._on_loops: dict[asyncio.AbstractEventLoop, AsyncConnection] = {}
         self._sockets: WeakSet[socket.socket] = WeakSet()
         self._feed: Feed | None = None
@@ -54,64 +67,69 @@ class ClusterLink(Link):
     def write(self, write: BlindWrite, size: int) -> None:
         connection = self._take()
         is_sent = connection.write_on_credit(write, size)
-        self._idle.append(connection)
+        self._put_back(connection)
         if not is_sent:
             self.ask(write)
 
-    def ask(self, request: Question) -> Any:
-        timeout = _ITEMS_PATIENCE * self.timeout if type(request) is wire.ListItems else None
-        answer = self._use(lambda connection: connection.ask(request, timeout))
-        if answer.error:
-            raise error_in(answer.error)
-        return answer.result
+    def ask(self, request: wire.Question) -> Any:
+        for _ in range(_ATTEMPTS):
+            connection = self._take()
+            try:
+                answer = connection.ask(request)
+            except NotSent:
+                connection.close()
+                self._close_idle()
+                continue
+            except BaseException:
+                if connection is not self._on_hub:
+                    connection.close()
+                raise
+            self._put_back(connection)
+            if answer.error:
+                raise error_in(answer.error)
+            return answer.result
+        raise unreachable(_KEEPS_CLOSING)
 
-    def with_lock(self, lock: wire.Lock, timeout: float, body: Callable[[], T]) -> T:
-        def hold(connection: Connection) -> T:
-            ticket = connection.ask(lock, timeout).ticket
-            result = body()
-            connection.post(wire.Unlock(ticket))
-            return result
-
-        return self._use(hold)
+    def unlock(self, unlock: wire.Unlock) -> bool:
+        return self._master is None or self._master.unlock(unlock)
 
     def declare(self, store: str, options: wire.Options) -> None:
         if self._master:  # or it goes with the first connection
             self.ask(wire.DeclareStore(store, options))
 
     def connect(self) -> None:
-        self._idle.append(self._take())
-
-    def _use(self, call: Callable[[Connection], T]) -> T:
-        for _ in range(_ATTEMPTS):
-            connection = self._take()
-            try:
-                result = call(connection)
-            except BaseException as error:
-                connection.close()
-                if not isinstance(error, NotSent):
-                    raise
-                self._close_idle()
-            else:
-                self._idle.append(connection)
-                return result
-        raise unreachable("it keeps closing the connection; see its log")
+        self._put_back(self._take())
 
     def _take(self) -> Connection:
+        if _is_on_hub():
+            return self._connection_on_hub()
         try:
             return self._idle.pop()
         except IndexError:
-            return self._open()
+            return self._open(Connection)
 
-    def _open(self) -> Connection:
+    def _put_back(self, connection: Connection) -> None:
+        if type(connection) is Connection:
+            self._idle.append(connection)
+
+    def _connection_on_hub(self) -> GreenConnection:
+        if self._on_hub is None or self._on_hub.channel.fileno() < 0:
+            self._opening_on_hub = self._opening_on_hub or threading.Lock()
+            with self._opening_on_hub:
+                if self._on_hub is None or self._on_hub.channel.fileno() < 0:
+                    self._on_hub = self._open(GreenConnection)
+        return self._on_hub
+
+    def _open(self, kind: type[C]) -> C:
         for _ in range(_ATTEMPTS):
             sock = self._dial()
             try:
-                return Connection(sock, self._join(), self._adopt, self._join_timeout())
+                return kind(sock, self._join(), self._adopt, self._join_timeout())
             except BaseException as error:
                 sock.close()
                 if not isinstance(error, NotSent):
                     raise
-        raise unreachable("it keeps closing the connection; see its log")
+        raise unreachable(_KEEPS_CLOSING)
 
     # Calls on an event loop
 
@@ -120,23 +138,7 @@ class ClusterLink(Link):
         if not (connection and connection.is_joined and connection.write_on_credit(write, size)):
             await self.aask(write)
 
-    async def aask(self, request: Question) -> Any:
-        return await self._ause(lambda connection: connection.ask(connection.new_ticket(), request))
-
-    async def awith_lock(
-        self, lock: wire.Lock, timeout: float, body: Callable[[], Awaitable[T]]
-    ) -> T:
-        async def hold(connection: AsyncConnection) -> T:
-            ticket = connection.new_ticket()
-            try:
-                await connection.ask(ticket, lock, timeout)
-                return await body()
-            finally:
-                connection.unlock(ticket)
-
-        return await self._ause(hold)
-
-    async def _ause(self, call: Callable[[AsyncConnection], Awaitable[T]]) -> T:
+    async def aask(self, request: wire.Question) -> Any:
         loop = asyncio.get_running_loop()
         for _ in range(_ATTEMPTS):
             connection = self._on_loops.get(loop)
@@ -145,10 +147,10 @@ class ClusterLink(Link):
             try:
                 if not connection.is_joined:
                     await connection.wait_until_joined(self._join_timeout())
-                return await call(connection)
+                return await connection.ask(request)
             except NotSent:
-                await connection.wait_until_closed()
-        raise unreachable("it keeps closing the connection; see its log")
+                connection.peer.close()
+        raise unreachable(_KEEPS_CLOSING)
 
     def _open_on(self, loop: asyncio.AbstractEventLoop) -> AsyncConnection:
         for other in list(self._on_loops):
@@ -175,13 +177,15 @@ class ClusterLink(Link):
 
     def _start_feed(self) -> Feed:
         with self._starting_feed:
-            self._feed = self._feed or Feed(self._watchers, self._open, self._master_ended)
+            self._feed = self._feed or Feed(
+                self._watchers, lambda: self._open(Connection), self._master_ended
+            )
             self._feed.start()
             return self._feed
 
     def _master_ended(self) -> None:
         """A worker reads on, to finish its requests. A script must find the next master."""
-        if context.role is Role.OUTSIDE and self._master and not self._master.has_handed_over:
+        if context.role is Role.OUTSIDE:
             self._master = None
             self._hot.start_afresh(None)
 
@@ -202,13 +206,18 @@ class ClusterLink(Link):
     def _join_timeout(self) -> float:
         if self._master is None:
             return _FIRST_JOIN_TIMEOUT
-        return _RESTART_TIMEOUT if self._master.has_handed_over else self._master.timeout
+        return max(self._master.timeout, self._master.patience)
 
     def _adopt(self, welcome: wire.Welcome, fds: Sequence[int]) -> MasterHandles:
         if (master := self._master) and master.id == welcome.master:
             close_all(fds)
             return master
-        master = self._master = MasterHandles(welcome.master, fds)
+        handles = MasterHandles(welcome, fds)
+        # Only one may count, as this process's locks last only while it keeps its lifeline.
+        master = self._master = self._masters.setdefault(handles.id, handles)
+        self._masters = {master.id: master} if len(self._masters) > 1 else self._masters
+        if master is not handles:
+            handles.close()
         self._hot.start_afresh(master.reader)
         if self._watchers.active or context.role is Role.OUTSIDE:
             self._start_feed()
@@ -224,6 +233,8 @@ class ClusterLink(Link):
             self._feed.stop()
         for connection in list(self._on_loops.values()):
             connection.close()
+        if self._on_hub:
+            self._on_hub.close()
         self._close_idle()
         self._let_go()
 
@@ -237,4 +248,5 @@ class ClusterLink(Link):
         if self._master:
             self._master.close()
         self._master, self._feed, self._idle, self._on_loops = None, None, [], {}
+        self._masters, self._on_hub = {}, None
         self._hot.start_afresh(None)

@@ -61,6 +61,8 @@ class Feed:
             except EOFError:
                 self._on_loss()
             self.attempt = Future()
+            if not attempt.exception():  # only now, as a watch may just have gone by the old one
+                self._watchers.note_gap()
         self.attempt.set_exception(CacheUnavailable("this process has left the cache"))
 
     def _follow(self, attempt: Future[None]) -> None:

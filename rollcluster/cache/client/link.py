@@ -1,15 +1,12 @@
 """How a store reaches whatever orders its changes: a master, or the process itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from rollcluster.cache.client.watchers import Watcher
 from rollcluster.wire import cache as wire
 
-T = TypeVar("T")
 BlindWrite = wire.SaveBroadcast | wire.DeleteBroadcast
-Question = wire.Write | wire.Query | wire.DeclareStore | wire.PublishMessage
 
 
 class Link(ABC):
@@ -18,17 +15,15 @@ class Link(ABC):
     def timeout(self) -> float: ...
 
     @abstractmethod
-    def ask(self, request: Question) -> Any:
-        """Have a request decided, and return its result."""
+    def ask(self, request: wire.Question) -> Any:
+        """Have a request decided, and return its result. That of a listing is a dict."""
 
     @abstractmethod
-    def with_lock(self, lock: wire.Lock, timeout: float, body: Callable[[], T]) -> T:
-        """It takes a function, since a `with` could be interrupted before it has begun."""
+    async def aask(self, request: wire.Question) -> Any: ...
 
     @abstractmethod
-    async def awith_lock(
-        self, lock: wire.Lock, timeout: float, body: Callable[[], Awaitable[T]]
-    ) -> T: ...
+    def unlock(self, unlock: wire.Unlock) -> bool:
+        """It never waits, so that cleanup can call it. Say whether later requests follow it."""
 
     @abstractmethod
     def declare(self, store: str, options: wire.Options) -> None: ...
@@ -44,11 +39,12 @@ class Link(ABC):
         """`size` is the room that it takes."""
         self.ask(write)
 
-    async def aask(self, request: Question) -> Any:
-        return self.ask(request)
-
     async def awrite(self, write: BlindWrite, size: int) -> None:
         self.write(write, size)
 
     async def awatch(self, watcher: Watcher) -> None:
         self.watch(watcher)
+
+    def entries(self, store: str, with_values: bool) -> dict[wire.Key, wire.Value]:
+        listed = self.ask(wire.ListEntries(store, with_values))
+        return {key: value for key, value in listed.items() if value is not None}

@@ -60,13 +60,15 @@ class Host(Protocol):
     delivery: Delivery
 
     def read(self, store: str, key: wire.Key) -> Found: ...
+    def keys(self, store: str) -> Iterable[wire.Key]: ...
     def watch(self, watcher: Watcher) -> None: ...
     def unwatch(self, watcher: Watcher) -> None: ...
 
 
 class Listener(Watcher):
     def __init__(self, host: Host, store: str, callback: Callback, existing: bool) -> None:
-        super().__init__(wire.Source(store), with_keys=existing)
+        super().__init__(wire.Source(store))
+        self._wants_existing = existing
         self._host = host
         self._store = store
         self._callback = callback
@@ -82,14 +84,17 @@ class Listener(Watcher):
         self._thread: threading.Thread | None = None
         self._owes_reset = self._has_heard
 
-    def begin(self, keys: list[wire.Key], version: int) -> None:
+    def begin(self, begin: wire.Begin) -> None:
         with self._changed:
             if self._owes_reset:
                 self._put([Change("resetCommand", self._store, None, None, None)], 0)
-            if keys:
-                self._put(self._existing(keys, version), 0)
+            if self._wants_existing and not begin.is_empty:
+                self._put(self._existing(begin.version), 0)
             self._owes_reset = self._is_current = True
             self._changed.notify_all()
+
+    def note_gap(self) -> None:
+        """Its next beginning tells of that, unless it is the first."""
 
     def hear(self, event: wire.Changed | wire.Published) -> None:
         assert isinstance(event, wire.Changed)
@@ -134,20 +139,19 @@ class Listener(Watcher):
             self._host.watch(self)
         yield from ()
 
-    def _existing(self, keys: list[wire.Key], version: int) -> Iterator[Change]:
-        for key in keys:
-            try:
-                _, _, _, value, expires, its_version, _ = self._host.read(self._store, key)
-            except CacheUnavailable:
-                time.sleep(_RETRY_AFTER)
-                with self._changed:
-                    self._fall_behind()
-                return
-            # What has changed since the beginning is further down the queue.
-            if its_version > version or 0 < expires <= time.monotonic():
-                continue
-            if (data := to_data(value, key)) is not MISSING:
-                yield Change("saveCommand", self._store, to_id(key), data, None)
+    def _existing(self, version: int) -> Iterator[Change]:
+        try:
+            for key in self._host.keys(self._store):
+                found = self._host.read(self._store, key)
+                # What has changed since the beginning is further down the queue.
+                if found.version > version or 0 < found.expires <= time.monotonic():
+                    continue
+                if (data := to_data(found.value, key)) is not MISSING:
+                    yield Change("saveCommand", self._store, to_id(key), data, None)
+        except CacheUnavailable:
+            time.sleep(_RETRY_AFTER)
+            with self._changed:
+                self._fall_behind()
 
     def _change(self, event: wire.Changed) -> Change:
         data, id = to_data(event.value, event.key), to_id(event.key)

@@ -15,10 +15,9 @@ from typing import Any, ParamSpec, TypeVar, cast
 from rollcluster import worker
 from rollcluster.app.context import context
 from rollcluster.cache.client.codec import MISSING, Lifetime, to_expiry
-from rollcluster.cache.client.process import process_cache
+from rollcluster.cache.client.locks import awith_lock, new_claim, with_lock
 from rollcluster.cache.client.store import Store
 from rollcluster.errors import CacheFull, CacheValueError
-from rollcluster.wire.cache import Lock
 
 log = logging.getLogger("rollcluster")
 
@@ -63,7 +62,7 @@ class Memo:
 
         if (result := self._store.get(key, MISSING)) is not MISSING:
             return result
-        return process_cache.link.with_lock(Lock(key), self._timeout, compute)
+        return with_lock(new_claim(key, self._timeout), compute)
 
     async def acall(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         key = self._key(args, kwargs)
@@ -77,7 +76,7 @@ class Memo:
 
         if (result := await self._store.aget(key, MISSING)) is not MISSING:
             return result
-        return await process_cache.link.awith_lock(Lock(key), self._timeout, compute)
+        return await awith_lock(new_claim(key, self._timeout), compute)
 
     @contextmanager
     def _tolerating_a_full_store(self) -> Iterator[None]:

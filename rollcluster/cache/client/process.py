@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -64,6 +64,9 @@ class ProcessCache:
         found = self.hot.reader and self.hot.reader.read(store, key)
         return found or found_once(*self.link.ask(wire.Get(store, key)))
 
+    def keys(self, store: str) -> Iterable[wire.Key]:
+        return self.link.entries(store, with_values=False)
+
     def is_watching(self, watcher: Watcher) -> bool:
         return watcher.request.token in self._watchers.active
 
@@ -110,7 +113,7 @@ class ProcessCache:
             self._executor = None
 
     def take_private_entries(self) -> list[tuple[str, wire.Key, wire.Entry]]:
-        entries = self._private.entries()
+        entries = self._private.all_entries()
         self._private = PrivateLink(self._watchers, self.options)
         return entries
 

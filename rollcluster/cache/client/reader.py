@@ -7,15 +7,18 @@ from collections.abc import Sequence
 from io import FileIO
 from time import monotonic
 
+import msgspec
 from xxhash import xxh3_64_intdigest
 
 from rollcluster.cache import memory
 from rollcluster.cache.memory import (
     BUCKET_MASK,
     DECODERS,
+    HEAD_COUNT,
     HEAD_MASK,
     HEADS,
     MARK_MASK,
+    NAME_AT,
     PICKLE,
     name_of,
 )
@@ -25,17 +28,24 @@ from rollcluster.wire.cache import Key, Value
 HOT_SIZE = 4 * MB
 _OVERHEAD = 320  # what Python needs to hold an entry
 _ADMIT_EVERY = 16  # of the reads that find the hot set full; an entry in much use is soon one
-_HEADER_SIZE = memory.RECORD.size
 _unpack = memory.RECORD.unpack_from
 
-# The stamps, a bucket, and a stamp: this holds while the bucket has that stamp. Then the value
-# (None: no entry), its expiry (0: none), its version, and the memory that holding it takes.
-Found = tuple[Sequence[int], int, int, Value | None, float, int, int]
+
+class Found(msgspec.Struct, gc=False):
+    """What a read has found. It holds for as long as `stamps[bucket]` is `stamp`."""
+
+    stamps: Sequence[int]
+    bucket: int
+    stamp: int
+    value: Value | None  # None if there is no entry
+    expires: float  # 0 if it has no lifetime
+    version: int
+    size: int  # the memory that holding it takes
 
 
 def found_once(value: Value | None, expires: float, version: int = 0) -> Found:
-    """What is not to be held."""
-    return (), 0, 0, value, expires, version, 0
+    """What is out of date at once."""
+    return Found((1,), 0, 0, value, expires, version, 0)
 
 
 class HotSet:
@@ -54,18 +64,18 @@ class HotSet:
         found = reader.read(store, key) if reader else None
         if found is None:
             return None
-        if found[6] - held_size > self._room:
+        if found.size - held_size > self._room:
             self._refusals_left -= 1
-            if self._refusals_left > 0 or found[6] > HOT_SIZE // 2:
+            if self._refusals_left > 0 or found.size > HOT_SIZE // 2:
                 return found
             self._refusals_left = _ADMIT_EVERY
-            self._make_room(found[6])
+            self._make_room(found.size)
         entries = self.stores[store]
         if replaced := entries.get(key):
-            self._room += replaced[6] - found[6]
+            self._room += replaced.size - found.size
         else:
             self._order.append((entries, key))
-            self._room -= found[6]
+            self._room -= found.size
         entries[key] = found
         return found
 
@@ -84,7 +94,7 @@ class HotSet:
                 self.start_afresh(self.reader)
                 return
             if dropped := entries.pop(key, None):
-                self._room += dropped[6]
+                self._room += dropped.size
 
 
 class Reader:
@@ -111,14 +121,16 @@ class Reader:
         stamp = words[bucket]
         # ARM may reorder loads, and Python has no fence as cheap as the one in the kernel's clock.
         monotonic()
-        offset = words[HEADS + (hash & words[HEAD_MASK])]
+        mask = words[HEAD_MASK]
+        chain = hash & mask
+        offset = words[HEADS + (chain if chain < words[HEAD_COUNT] else chain & mask >> 1)]
         while offset:
             try:
-                following, version, expires, _, name_size, size, kind, _ = _unpack(data, offset)
+                following, version, expires, _, name_size, size, kind, _, _ = _unpack(data, offset)
             except (struct.error, OverflowError):
                 self._data = self._map()  # it has grown, or the record has changed under us
                 return None
-            offset += _HEADER_SIZE
+            offset += NAME_AT
             start = offset + len(name)
             if name_size == len(name) and data[offset:start] == name:
                 raw = data[start : start + size] if with_value else b""
@@ -127,14 +139,15 @@ class Reader:
                     return None
                 self._marks[hash & MARK_MASK] = 1
                 value = DECODERS[kind](raw) if kind != PICKLE and with_value else raw
-                return stamps, bucket, stamp, value, expires, version, name_size + size + _OVERHEAD
+                held_size = name_size + size + _OVERHEAD
+                return Found(stamps, bucket, stamp, value, expires, version, held_size)
             if stamps[bucket] != stamp:
                 return None
             offset = following
         monotonic()
         if stamps[bucket] != stamp:
             return None
-        return stamps, bucket, stamp, None, 0, 0, len(name) + _OVERHEAD
+        return Found(stamps, bucket, stamp, None, 0, 0, len(name) + _OVERHEAD)
 
     def _map(self) -> mmap.mmap:
         return mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ)

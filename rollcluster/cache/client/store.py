@@ -18,8 +18,8 @@ from rollcluster.cache.client.codec import (
     to_value,
     unloadable,
 )
-from rollcluster.cache.client.connection import overdue
 from rollcluster.cache.client.listeners import Callback
+from rollcluster.cache.client.locks import awith_lock, new_claim, still_computing, with_lock
 from rollcluster.cache.client.process import process_cache
 from rollcluster.cache.client.reader import Found, found_once
 from rollcluster.errors import CacheValueError
@@ -30,8 +30,6 @@ T = TypeVar("T")
 C = TypeVar("C", bound=Callback)
 
 _NOTHING = found_once(None, 0)
-_NOT_HELD: Found = (1,), 0, 0, None, 0, 0, 0  # its stamp is always out of date
-_LARGEST_LISTED = 2048  # larger values are quicker to read than to receive
 
 
 class Store:
@@ -53,10 +51,10 @@ class Store:
         """Return a copy of the value, never older than a write that has returned."""
         # This repeats parts of `_find` and `_data`, as calls would make a hot key half as fast.
         key = id if type(id) is str or type(id) is int else to_key(id)
-        stamps, bucket, stamp, value, expires, _, size = self._held.get(key, _NOT_HELD)
-        if stamps[bucket] != stamp:
-            found = self._hot.read(self.name, key, size) or self._fetch(key)
-            value, expires = found[3], found[4]
+        found = self._held.get(key, _NOTHING)
+        if found.stamps[found.bucket] != found.stamp:
+            found = self._hot.read(self.name, key, found.size) or self._fetch(key)
+        value, expires = found.value, found.expires
         if value is None or (expires and expires <= time.monotonic()):
             return default
         if type(value) is not bytes:
@@ -106,7 +104,7 @@ class Store:
                     return result
 
         # Rivals take turns, or a slow one could be beaten for ever. A plain save can still win.
-        return link.with_lock(update.lock, update.timeout, compare_and_swap)
+        return with_lock(update.claim, compare_and_swap)
 
     def pop(self, id: Id, default: Any = None) -> Any:
         """Atomically remove the entry and return its value."""
@@ -129,23 +127,17 @@ class Store:
 
     def items(self) -> list[tuple[Id, Any]]:
         """All ids, with copies of their values."""
-        version, items = process_cache.link.ask(wire.ListItems(self.name, _LARGEST_LISTED))
-        for item in items:
-            if item[1] is None:
-                _, _, _, item[1], _, its_version, _ = process_cache.read(self.name, item[0])
-                if item[1] is None or its_version > version:  # only the master can tell atomically
-                    _, items = process_cache.link.ask(wire.ListItems(self.name, None))
-                    break
-        loaded = [(to_id(key), to_data(value, key)) for key, value in items]
+        entries = process_cache.link.entries(self.name, with_values=True)
+        loaded = [(to_id(key), to_data(value, key)) for key, value in entries.items()]
         return [item for item in loaded if item[1] is not MISSING]
 
     def keys(self) -> list[Id]:
         """All ids."""
-        keys = process_cache.link.ask(wire.ListKeys(self.name))
-        return [to_id(key) if type(key) is bytes else key for key in keys]
+        return list(map(to_id, process_cache.keys(self.name)))
 
     def __len__(self) -> int:
-        return int(process_cache.link.ask(wire.Count(self.name)))
+        count: int | None = process_cache.link.ask(wire.Count(self.name))
+        return len(self.keys()) if count is None else count
 
     def __bool__(self) -> bool:
         return True  # `store or fallback` must not pick the fallback for an empty store
@@ -212,7 +204,7 @@ class Store:
                 if await link.aask(update.swap_for(result)):
                     return result
 
-        return await link.awith_lock(update.lock, update.timeout, compare_and_swap)
+        return await awith_lock(update.claim, compare_and_swap)
 
     async def apop(self, id: Id, default: Any = None) -> Any:
         """Like `pop`, but it waits on the event loop."""
@@ -242,8 +234,9 @@ class Store:
         return self._read(key) or await self._afetch(key)
 
     def _read(self, key: Key) -> Found | None:
-        found = self._held.get(key, _NOT_HELD)
-        return found if found[0][found[1]] == found[2] else self._hot.read(self.name, key, found[6])
+        found = self._held.get(key, _NOTHING)
+        is_current = found.stamps[found.bucket] == found.stamp
+        return found if is_current else self._hot.read(self.name, key, found.size)
 
     def _peek(self, key: Key) -> Found | None:
         """It does not copy the value."""
@@ -263,9 +256,9 @@ class Store:
     def _pop(self, key: Key) -> tuple[wire.Pop, wire.Value | None]:
         """A large value is read here first, so that the master need not send it down the pipe."""
         peeked, reader = self._peek(key), self._hot.reader
-        is_large = peeked and peeked[6] > wire.MAX_PACKET
+        is_large = peeked and peeked.size > wire.MAX_PACKET
         found = reader.read(self.name, key) if reader and is_large else None
-        known = found[3] if found else None
+        known = found.value if found else None
         return wire.Pop(self.name, key, None if known is None else wire.digest(known)), known
 
     def _incr(self, id: Id, by: int, ttl: Lifetime) -> wire.Incr:
@@ -279,8 +272,10 @@ class _Update:
 
     def __init__(self, store: str, id: Id, default: Any, ttl: Lifetime) -> None:
         self.key = to_key(id)
-        self.lock = wire.Lock(f"{to_id(self.key)!r} in store {store!r}", may_lapse=True)
-        self.timeout = process_cache.link.timeout
+        self._timeout = process_cache.link.timeout
+        self.claim = new_claim(f"{to_id(self.key)!r} in store {store!r}", self._timeout)
+        # It only keeps order, so a holder that hangs need not fail the others, even two in a row.
+        self.claim.lapse = 0.4 * self._timeout
         self._store = store
         self._blank = to_value(default)
         self._ttl = ttl
@@ -289,8 +284,8 @@ class _Update:
 
     def start_from(self, found: Found) -> Any:
         if self._deadline and time.monotonic() > self._deadline:
-            raise overdue(self.timeout, self.lock)
-        self._deadline = self._deadline or time.monotonic() + self.timeout
+            raise still_computing(self.claim.name)
+        self._deadline = self._deadline or time.monotonic() + self._timeout
         self._old = _live(found)
         data = _data(self._old, self.key)
         return to_data(self._blank, self.key) if data is MISSING else data
@@ -311,7 +306,7 @@ def _entry(data: Any, ttl: Lifetime) -> Entry:
 
 
 def _live(found: Found) -> Entry | None:
-    value, expires = found[3], found[4]
+    value, expires = found.value, found.expires
     return None if value is None or 0 < expires <= time.monotonic() else entry_of(value, expires)
 
 
@@ -320,5 +315,5 @@ def _data(entry: Entry | None, key: Key, default: Any = MISSING) -> Any:
 
 
 def _time_left(found: Found) -> float | None:
-    left = found[4] - time.monotonic() if found[4] else math.inf
-    return None if found[3] is None or left <= 0 else left
+    left = found.expires - time.monotonic() if found.expires else math.inf
+    return None if found.value is None or left <= 0 else left

@@ -1,13 +1,13 @@
 """Publishing and subscribing. A message is relayed in order with the changes, and is not stored."""
 
 import asyncio
+import queue
 import threading
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
 from typing import Any, Self
 
 from rollcluster.cache.client.codec import MISSING, to_data, to_key, to_value
@@ -48,10 +48,13 @@ class _Inbox(Watcher):
         self._has_begun = False
         self._waiters: list[Callable[[], object]] = []
 
-    def begin(self, keys: list[wire.Key], version: int) -> None:
+    def begin(self, begin: wire.Begin) -> None:
         if self._has_begun:
             self._gap = 1
         self._has_begun = True
+
+    def note_gap(self) -> None:
+        self._gap = 1
 
     def hear(self, event: wire.Changed | wire.Published) -> None:
         assert isinstance(event, wire.Published)
@@ -110,7 +113,8 @@ class Subscription:
 
     def get(self, timeout: float | None = None) -> TopicMessage | None:
         """The next message. None if `timeout` seconds pass first, or the subscription is closed."""
-        inbox, woken = self._inbox, SimpleQueue[None]()
+        inbox = self._inbox
+        woken: queue.SimpleQueue[None] = queue.SimpleQueue()  # by this name, which gevent patches
         if not inbox.is_closed and not process_cache.is_watching(inbox):  # in a forked child
             process_cache.watch(inbox)
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -121,7 +125,7 @@ class Subscription:
         try:
             while not (message := inbox.take(wake)) and not inbox.is_closed:
                 woken.get(timeout=deadline and max(deadline - time.monotonic(), 0))
-        except Empty:
+        except queue.Empty:
             return None
         finally:
             inbox.forget(wake)

@@ -12,12 +12,16 @@ _tokens = itertools.count(1)
 class Watcher(ABC):
     """`begin` and `hear` come from one thread at a time, and must not block."""
 
-    def __init__(self, source: wire.Source, with_keys: bool = False) -> None:
-        self.request = wire.Watch(next(_tokens), source, with_keys)
+    def __init__(self, source: wire.Source) -> None:
+        self.request = wire.Watch(next(_tokens), source)
 
     @abstractmethod
-    def begin(self, keys: list[wire.Key], version: int) -> None:
+    def begin(self, begin: wire.Begin) -> None:
         """If this is not the first time, something may have been missed."""
+
+    @abstractmethod
+    def note_gap(self) -> None:
+        """The connection was lost, perhaps before it had begun."""
 
     @abstractmethod
     def hear(self, event: wire.Changed | wire.Published) -> None: ...
@@ -48,7 +52,15 @@ class Watchers:
         if not keep:
             self.active, self._begun = {}, {}
 
-    def tell(self, event: wire.Begin | wire.Changed | wire.Published) -> None:
+    def note_gap(self) -> None:
+        for watcher in list(self.active.values()):
+            watcher.note_gap()
+
+    def tell(self, event: wire.Begin | wire.Changed | wire.Cleared | wire.Published) -> None:
+        if isinstance(event, wire.Cleared):
+            for key in event.keys:
+                self.tell(wire.Changed(event.store, key, None, event.pid))
+            return
         if isinstance(event, wire.Begin):
             with self._lock:
                 if watcher := self.active.get(event.token):
@@ -57,7 +69,7 @@ class Watchers:
                         watcher
                     )
             if watcher:
-                watcher.begin(event.keys, event.version)
+                watcher.begin(event)
             return
         place = (event.store, False) if isinstance(event, wire.Changed) else (event.topic, True)
         for watcher in list(self._begun.get(place, {}).values()):

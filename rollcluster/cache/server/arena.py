@@ -10,6 +10,8 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
+import msgspec
+
 from rollcluster.cache.memory import RECORDS
 from rollcluster.settings import MB
 
@@ -25,29 +27,43 @@ def block_size(size: int) -> int:
     return size + step - 1 & -step
 
 
-class _Row:
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.per_slab = max(_SLAB_SIZE // size, 1)
-        self.slab_size = size * self.per_slab + mmap.PAGESIZE - 1 & -mmap.PAGESIZE
-        self.slabs: list[int] = []  # those past `length` hold no pages
-        self.length = 0  # in blocks, with the holes
-        self.holes: set[int] = set()
+class Row(msgspec.Struct):
+    size: int
+    per_slab: int
+    slab_size: int
+    slabs: list[int] = []  # those past `length` hold no pages
+    length: int = 0  # in blocks, with the holes
+    holes: set[int] = set()
+
+    @classmethod
+    def of(cls, size: int) -> "Row":
+        per_slab = max(_SLAB_SIZE // size, 1)
+        return cls(size, per_slab, size * per_slab + mmap.PAGESIZE - 1 & -mmap.PAGESIZE)
 
     def offset(self, index: int) -> int:
         slab, place = divmod(index, self.per_slab)
         return self.slabs[slab] + place * self.size
 
 
+class ArenaState(msgspec.Struct):
+    end: int = RECORDS
+    rows: dict[int, Row] = {}
+
+
 class Arena:
-    def __init__(self, fd: int) -> None:
-        os.ftruncate(fd, RECORDS + 64 * MB)
+    def __init__(self, fd: int, state: ArenaState) -> None:
+        if not os.fstat(fd).st_size:
+            os.ftruncate(fd, RECORDS + 64 * MB)
         self.data = mmap.mmap(fd, 0)
-        self._end = RECORDS
-        self._rows: dict[int, _Row] = {}
-        self._used = 0
-        self._wasted = 0
+        self.words = memoryview(self.data).cast("Q")  # `allocate` and `extend` may replace it
+        self._end = state.end
+        self._rows = state.rows
+        self._wasted = sum(len(row.holes) * row.size for row in state.rows.values())
+        self._used = sum(row.length * row.size for row in state.rows.values()) - self._wasted
         self._is_shrinking = False
+
+    def hand_over(self) -> ArenaState:
+        return ArenaState(self._end, self._rows)
 
     @property
     def is_wasteful(self) -> bool:
@@ -59,7 +75,7 @@ class Arena:
         self._is_shrinking = True
 
     def allocate(self, size: int) -> int:
-        row = self._rows.get(size) or self._rows.setdefault(size, _Row(size))
+        row = self._rows.get(size) or self._rows.setdefault(size, Row.of(size))
         self._used += size
         if row.holes:
             self._wasted -= size
@@ -77,7 +93,11 @@ class Arena:
     def extend(self, size: int) -> None:
         """Make the file long enough for that much more, and a slab of every small size."""
         while self._end + size + _MARGIN > (length := len(self.data)):
-            self.data.resize(2 * length - RECORDS)
+            self.words.release()
+            try:
+                self.data.resize(2 * length - RECORDS)
+            finally:
+                self.words = memoryview(self.data).cast("Q")
             # No slab spans the old end, so a reader's old mapping has a record whole or not at all.
             self._end = length
 
@@ -94,7 +114,7 @@ class Arena:
                 self._shorten(row, move)
                 steps -= 1
 
-    def _shorten(self, row: _Row, move: Callable[[int, int], None]) -> None:
+    def _shorten(self, row: Row, move: Callable[[int, int], None]) -> None:
         last = row.offset(row.length - 1)
         if last in row.holes:
             row.holes.remove(last)

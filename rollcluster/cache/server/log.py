@@ -18,7 +18,7 @@ from rollcluster.wire import cache as wire
 from rollcluster.wire.base import encode
 
 FORMAT_VERSION = 1
-BATCH_SIZE = 512 * 1024
+BATCH_SIZE = 256 * 1024
 _MAGIC = b"rollcluster cache\n"
 _HEADER = struct.Struct(f"<{len(_MAGIC)}sHQ")  # the version, and the first checksum's seed
 _FRAME = struct.Struct("<QQ")  # a batch's size and checksum
@@ -38,70 +38,93 @@ class Unreadable(Exception):
     """The text says why."""
 
 
-class Log:
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-        self.end = 0
-        self._allocated = 0
-        self._checksum = 0
+class Log(msgspec.Struct):
+    fd: int
+    end: int = 0
+    allocated: int = 0
+    checksum: int = 0
+    header: bytes = b""
 
     def begin(self) -> None:
-        self._checksum = secrets.randbits(64)
-        self._write(_HEADER.pack(_MAGIC, FORMAT_VERSION, self._checksum))
+        self.checksum = secrets.randbits(64)
+        self.header = _HEADER.pack(_MAGIC, FORMAT_VERSION, self.checksum)
+        self.end = self._write(self.header, 0)
+
+    def has_header(self) -> bool:
+        return os.pread(self.fd, len(_MAGIC), 0) == _MAGIC
+
+    def is_intact(self) -> bool:
+        """Whether it is as long as we left it, and begins alike."""
+        begins_alike = os.pread(self.fd, _HEADER.size, 0) == self.header
+        return begins_alike and os.fstat(self.fd).st_size >= self.end
 
     def append(self, batch: LogBatch) -> None:
+        """If this fails, the log still ends where it did."""
         body = encode(batch)
-        self._checksum = xxh3_64_intdigest(body, self._checksum)
-        self._write(_FRAME.pack(len(body), self._checksum))
-        self._write(body)
+        checksum = xxh3_64_intdigest(body, self.checksum)
+        self.end = self._write(body, self._write(_FRAME.pack(len(body), checksum), self.end))
+        self.checksum = checksum
 
     def append_whole(self, state: CacheState[int], options: dict[str, wire.Options]) -> None:
-        for batch in batches_of(state):
+        for batch, _ in batches_of(state):
             self.append(batch)
         self.append(LogBatch(options=options, is_whole=True))
 
     def preallocate(self, size: int) -> None:
         """Take the disk space for that many more bytes, or raise OSError."""
-        if self.end + size > self._allocated:
-            start = max(self._allocated, self.end)
+        if self.end + size > self.allocated:
+            start = max(self.allocated, self.end)
             goal = self.end + size + _ALLOCATION_STEP
             os.posix_fallocate(self.fd, start, goal - start)
-            self._allocated = goal
+            self.allocated = goal
 
     def cut(self) -> None:
         """Drop whatever follows the last batch."""
         os.ftruncate(self.fd, self.end)
-        self._allocated = 0
+        self.allocated = 0
 
     def read(self) -> Iterator[LogBatch]:
         """Raises Unreadable at the first damage. `append` goes on from the last good batch."""
+        for body in self._bodies():
+            yield msgspec.msgpack.decode(body, type=LogBatch)
+
+    def skip_to_end(self) -> bool:
+        """Say whether all of it could be read."""
+        try:
+            return sum(1 for _ in self._bodies()) > 0
+        except Unreadable:
+            return False
+
+    def _bodies(self) -> Iterator[bytes]:
         size = os.fstat(self.fd).st_size
         header = os.pread(self.fd, _HEADER.size, 0).ljust(_HEADER.size, b"\0")
-        magic, version, self._checksum = _HEADER.unpack(header)
+        magic, version, self.checksum = _HEADER.unpack(header)
         if magic != _MAGIC:
             raise Unreadable("it is damaged, or is not a cache file")
         if version != FORMAT_VERSION:
             raise Unreadable(f"it has format {version}, and this version reads {FORMAT_VERSION}")
-        self.end = _HEADER.size
+        self.end, self.header = _HEADER.size, header
         while (frame := os.pread(self.fd, _FRAME.size, self.end)).strip(b"\0"):
             length, checksum = _FRAME.unpack(frame.ljust(_FRAME.size, b"\0"))
             start = self.end + _FRAME.size
             body = os.pread(self.fd, length, start) if start + length <= size else b""
-            if xxh3_64_intdigest(body, self._checksum) != checksum:
+            if xxh3_64_intdigest(body, self.checksum) != checksum:
                 raise Unreadable(f"it is damaged at byte {self.end}")
-            self.end, self._checksum = start + length, checksum
-            yield msgspec.msgpack.decode(body, type=LogBatch)
+            self.end, self.checksum = start + length, checksum
+            yield body
         while block := os.pread(self.fd, BATCH_SIZE, size := max(size - BATCH_SIZE, self.end)):
             if block.strip(b"\0"):
                 raise Unreadable(f"it has a gap at byte {self.end}")
             if size == self.end:
                 return
 
-    def _write(self, data: bytes) -> None:
+    def _write(self, data: bytes, at: int) -> int:
+        """Return where it ends."""
         rest = memoryview(data)
         while rest:
-            written = os.pwrite(self.fd, rest, self.end)
-            self.end, rest = self.end + written, rest[written:]
+            written = os.pwrite(self.fd, rest, at)
+            at, rest = at + written, rest[written:]
+        return at
 
 
 def stored(store: str, key: wire.Key | None, entry: wire.Entry | None) -> StoredChange:
@@ -110,19 +133,18 @@ def stored(store: str, key: wire.Key | None, entry: wire.Entry | None) -> Stored
     return store, key, entry, 0
 
 
-def batches_of(state: CacheState[int]) -> Iterator[LogBatch]:
-    """Every entry, as it is when its turn comes."""
+def batches_of(state: CacheState[int]) -> Iterator[tuple[LogBatch, int]]:
+    """Every entry, as it is when its turn comes. Each batch comes with the size of its entries."""
     changes: list[StoredChange] = []
-    size = 0
+    table, size = state.table, 0
     for store in list(state.stores):
-        for key in state.keys(store):
-            if (entry := state.get(store, key)) is not None:
-                changes.append(stored(store, key, entry))
-                size += wire.cost(key, entry)
+        for handle in table.scan(store):
+            changes.append(stored(store, table.key(handle), table.read(handle)))
+            size += table.size_and_expiry(handle)[0]
             if size > BATCH_SIZE:
-                yield LogBatch(changes)
+                yield LogBatch(changes), size
                 changes, size = [], 0
-    yield LogBatch(changes)
+    yield LogBatch(changes), size
 
 
 class Replay:

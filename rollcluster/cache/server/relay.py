@@ -7,9 +7,11 @@ missed when it reads again.
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from rollcluster.cache.server.writer import Writer
+import msgspec
+
+from rollcluster.cache.server.writers import Writer
 from rollcluster.wire import cache as wire
 from rollcluster.wire.channel import frame
 
@@ -18,6 +20,17 @@ log = logging.getLogger("rollcluster")
 MAX_LAG = 2 * wire.MAX_VALUE_SIZE
 _DELAY = 0.001  # gathers a stream of changes into batches
 _JOIN_UP_TO = 128 * 1024
+Event = wire.Changed | wire.Cleared | wire.Published
+
+
+class Following(msgspec.Struct):
+    """What a writer watches, and what it has missed."""
+
+    writer: int
+    watches: list[wire.Watch]
+    is_paused: bool
+    missed_stores: set[str]
+    missed_topics: dict[str, wire.Published]
 
 
 class _Subscriber:
@@ -39,8 +52,8 @@ class _Subscriber:
             )
             self.is_paused = True
 
-    def miss(self, event: wire.Changed | wire.Published) -> None:
-        if isinstance(event, wire.Changed):
+    def miss(self, event: Event) -> None:
+        if not isinstance(event, wire.Published):
             self.missed_stores.add(event.store)
         else:
             before = self.missed_topics.get(event.topic)
@@ -68,12 +81,33 @@ class Relay:
         self._is_flush_due = False
         self._busy_until = 0.0
 
+    def hand_over(self) -> list[Following]:
+        """Call this after `flush`."""
+        return [
+            Following(
+                writer.id,
+                [*each.watches.values()],
+                each.is_paused,
+                each.missed_stores,
+                each.missed_topics,
+            )
+            for writer, each in self._subscribers.items()
+        ]
+
+    def adopt(self, followings: list[Following], writers: Mapping[int, Writer]) -> None:
+        for each in followings:
+            writer = writers[each.writer]
+            subscriber = self._subscribers[writer] = _Subscriber(writer)
+            subscriber.is_paused = each.is_paused
+            subscriber.missed_stores = each.missed_stores
+            subscriber.missed_topics = each.missed_topics
+            for watch in each.watches:
+                self._add(subscriber, watch)
+
     def watch(self, writer: Writer, watch: wire.Watch) -> None:
         subscriber = self._subscribers.setdefault(writer, _Subscriber(writer))
         if watch.token not in subscriber.watches:
-            subscriber.watches[watch.token] = watch
-            counts = self._sources(watch).setdefault(watch.source.name, {})
-            counts[subscriber] = counts.get(subscriber, 0) + 1
+            self._add(subscriber, watch)
             self._send(subscriber, frame(self._begin(watch)))
 
     def unwatch(self, writer: Writer, token: int) -> None:
@@ -92,7 +126,7 @@ class Relay:
                 self.unwatch(writer, token)
             del self._subscribers[writer]
 
-    def changed(self, event: wire.Changed) -> None:
+    def changed(self, event: wire.Changed | wire.Cleared) -> None:
         self._relay(event, self.stores[event.store])
 
     def published(self, event: wire.Published) -> None:
@@ -106,6 +140,10 @@ class Relay:
     def report_gap_in_topics(self) -> None:
         for subscriber in self._subscribers.values():
             self._begin_again(subscriber, lambda source: source.is_topic)
+
+    def report_gap_in_store(self, store: str) -> None:
+        for subscriber in self.stores[store]:
+            self._begin_again(subscriber, wire.Source(store).__eq__)
 
     def flush(self) -> None:
         self._is_flush_due = False
@@ -130,12 +168,17 @@ class Relay:
         while subscriber.missed_topics:
             self._send(subscriber, frame(subscriber.missed_topics.popitem()[1]))
 
+    def _add(self, subscriber: _Subscriber, watch: wire.Watch) -> None:
+        subscriber.watches[watch.token] = watch
+        counts = self._sources(watch).setdefault(watch.source.name, {})
+        counts[subscriber] = counts.get(subscriber, 0) + 1
+
     def _begin_again(self, subscriber: _Subscriber, has_gap: Callable[[wire.Source], bool]) -> None:
         for watch in subscriber.watches.values():
             if has_gap(watch.source):
                 self._send(subscriber, frame(self._begin(watch)))
 
-    def _relay(self, event: wire.Changed | wire.Published, to: dict[_Subscriber, int]) -> None:
+    def _relay(self, event: Event, to: dict[_Subscriber, int]) -> None:
         data = frame(event)
         for subscriber in to:
             if subscriber.is_paused:

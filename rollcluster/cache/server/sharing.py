@@ -5,11 +5,11 @@ the entries, and removes those whose lifetime is over.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from rollcluster.cache.server.stores import Stores
-from rollcluster.cache.server.writer import Writer
+from rollcluster.cache.server.writers import Writer
 from rollcluster.errors import CacheError
 from rollcluster.wire import cache as wire
 from rollcluster.wire.cache import Change, Entry, Key, Options, Value
@@ -55,7 +55,10 @@ class Fleet(Protocol):
 class SharedStores:
     """The fleet calls these."""
 
-    def __init__(self, stores: Stores, settle_soon: Callable[[], None]) -> None:
+    def __init__(
+        self, stores: Stores, settle_soon: Callable[[], None], hold: Callable[[bool], None]
+    ) -> None:
+        self.hold = hold  # while held, the fleet is given no more requests; they wait
         self.limits: dict[str, int | None] = {}
         self._stores = stores
         self._state = stores.state
@@ -79,7 +82,8 @@ class SharedStores:
         """What this host's releases ask of the store."""
         return self._stores.options(store)
 
-    def keys(self, store: str) -> list[Key]:
+    def keys(self, store: str) -> Iterator[Key]:
+        """The store may change meanwhile."""
         return self._state.keys(store)
 
     def get(self, store: str, key: Key) -> Entry | None:
@@ -92,12 +96,11 @@ class SharedStores:
         return self.max_size - sum(store.size for store in kept if self.options(store.name).local)
 
     def apply(self, change: Change, evicted: bool = False) -> None:
-        """Make a change from the log, evicting from local stores if need be. It cannot fail.
+        """Make a change from the log, for which local stores may soon evict. It cannot fail.
 
         `evicted` counts a deletion in the stats.
         """
         self._state.impose(change, evicted)
-        self._state.shrink()
         self._stores.relay.flush_if_quiet()
         self._settle_soon()
 

@@ -2,14 +2,17 @@
 
 import logging
 import os
+import time
+
+import msgspec
 
 from rollcluster.cache import memory
-from rollcluster.cache.server.file import CacheFile
+from rollcluster.cache.server.file import CacheFile, FileState
 from rollcluster.cache.server.log import Log, Replay
-from rollcluster.cache.server.options import RESTORED, Declarations
+from rollcluster.cache.server.options import OUTSIDE, RESTORED, Declarations
 from rollcluster.cache.server.relay import Relay
-from rollcluster.cache.server.table import SharedTable
-from rollcluster.cache.state import CacheState
+from rollcluster.cache.server.table import SharedTable, TableState
+from rollcluster.cache.state import CacheState, StoreState
 from rollcluster.errors import CacheFull, CacheUnavailable, ConfigError
 from rollcluster.settings import Settings
 from rollcluster.wire import cache as wire
@@ -20,24 +23,83 @@ _UNDECLARED = wire.Options()
 _NO_MEMORY = "the cache cannot map shared memory: {}; lift `ulimit -f` and `ulimit -v`"
 
 
+class StoresState(msgspec.Struct):
+    table: TableState
+    max_size: int
+    timeout: float
+    stores: list[StoreState] = []
+    declarations: Declarations = msgspec.field(default_factory=Declarations)
+    options: dict[str, wire.Options] = {}
+    own: set[str] = set()
+    credit_epoch: int = 0
+    has_fleets_entries: bool = False
+    was_in_fleet: bool = False
+    file: FileState | None = None
+
+
 class Stores:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, last: StoresState) -> None:
         try:
-            self.table = SharedTable(settings.cache_max_size, self._moved)
+            self.table = SharedTable(last.table)
         except OSError as error:
             raise ConfigError(_NO_MEMORY.format(error.strerror)) from None
-        self.state: CacheState[int] = CacheState(
-            self.table, self, settings.cache_max_size, os.getpid()
-        )
+        self.state: CacheState[int] = CacheState(self.table, self, last.max_size, os.getpid())
+        self.state.adopt(last.stores)
         self.relay = Relay(self._begin)
-        self.file: CacheFile | None = None
-        self.credit_epoch = 0
+        self.timeout = last.timeout
+        self.credit_epoch = last.credit_epoch
+        self.is_in_fleet = False
         self.is_loading = False  # the stores that a fleet shares
-        self._declarations = Declarations()
-        self._options: dict[str, wire.Options] = {}  # in force
-        self._own: set[str] = set()
-        self._is_in_fleet = False
-        self._configure(settings)
+        self._was_in_fleet = last.was_in_fleet
+        self._had_fleets_entries = last.has_fleets_entries
+        self._declarations = last.declarations
+        self._options = last.options  # in force, where there are any
+        self._own = last.own
+        self.file = CacheFile(last.file, self.state, self._options) if last.file else None
+
+    @classmethod
+    def create(cls, settings: Settings) -> "Stores":
+        try:
+            table = SharedTable.create(settings.cache_max_size)
+        except OSError as error:
+            raise ConfigError(_NO_MEMORY.format(error.strerror)) from None
+        return cls(StoresState(table.hand_over(), settings.cache_max_size, settings.cache_timeout))
+
+    def hand_over(self) -> StoresState:
+        return StoresState(
+            table=self.table.hand_over(),
+            max_size=self.state.max_size,
+            timeout=self.timeout,
+            stores=list(self.state.stores.values()),
+            declarations=self._declarations,
+            options=self._options,
+            own=self._own,
+            credit_epoch=self.credit_epoch,
+            has_fleets_entries=self.is_in_fleet and not self.is_loading,
+            was_in_fleet=self.is_in_fleet,
+            file=self.file.hand_over() if self.file else None,
+        )
+
+    def begin(self) -> None:
+        """By now it is known whether there is a fleet."""
+        self._set_timeout(self.timeout)
+        self.ask_for_patience(self.timeout)
+        if self.is_in_fleet != self._was_in_fleet:
+            self.void_credit()
+            for store in list(self.state.stores):
+                self._limit(store)
+        # After a restart the last master's copy serves, as it would through a loss of NATS.
+        if self.is_in_fleet and not self._had_fleets_entries:
+            self.is_loading = True
+            self.table.stamp_all()
+            for store in filter(self.is_shared, list(self.state.stores)):
+                self.state.impose((store, None, None, os.getpid()))  # the log has the truth
+
+    def ask_for_patience(self, seconds: float) -> None:
+        """No call times out for that long."""
+        self.table.set_word(
+            memory.PATIENT_UNTIL_MS, int((time.monotonic() + min(seconds, 1e9)) * 1000)
+        )
 
     # Options
 
@@ -45,61 +107,65 @@ class Stores:
         return self._options.get(store, _UNDECLARED)
 
     def is_shared(self, store: str) -> bool:
-        return self._is_in_fleet and not self.options(store).local
+        return self.is_in_fleet and not self.options(store).local
 
     def declare(self, store: str, generation: int, options: wire.Options) -> None:
-        self._declarations.declare(store, generation, options, store in self.state.stores)
-        self._enforce(store)
+        if self._declarations.declare(store, generation, options, store in self.state.stores):
+            self._enforce(store)
 
     def make_own(self, store: str) -> None:
         """It is the master's, whatever releases declare."""
         self._own.add(store)
         self._enforce(store)
 
+    @property
+    def latest(self) -> int:
+        """The generation that took over last."""
+        return self._declarations.latest
+
+    def generations(self) -> set[int]:
+        """Those of releases whose options may count."""
+        declared = self._declarations.declared.values()
+        return {generation for each in declared for generation in each if generation > OUTSIDE}
+
     def take_over(self, generation: int, settings: Settings) -> None:
         self._declarations.take_over(generation)
-        for store in self._declarations.stores():
+        for store in self._declarations.declared:
             self._enforce(store)
-        self._configure(settings)
+        self._set_timeout(settings.cache_timeout)
+        if settings.cache_max_size != self.state.max_size:
+            self.void_credit()
+            self.state.max_size = settings.cache_max_size
 
     def end(self, generation: int) -> None:
-        self._declarations.end(generation)
-        for store in self._declarations.stores():
+        for store in self._declarations.end(generation):
             self._enforce(store)
+
+    def void_credit(self) -> None:
+        self.credit_epoch += 1
+        self.table.set_word(memory.CREDIT_EPOCH, self.credit_epoch)
 
     def _enforce(self, store: str) -> None:
         is_own = store in self._own
         options = wire.Options(local=True) if is_own else self._declarations.in_force(store)
         if options != self.options(store):
             self._options[store] = options
-            self._void_credit()
+            if options == _UNDECLARED:
+                del self._options[store]
+            self.void_credit()
             if self.file:
-                self.file.record_options(self._options)
-            limits = _UNDECLARED if self.is_shared(store) else options
-            self.state.limit(store, limits.max_size, limits.evict)
+                self.file.note_new_options()
+            self._limit(store)
 
-    def _configure(self, settings: Settings) -> None:
-        self.timeout = settings.cache_timeout
-        self.table.set_word(memory.TIMEOUT_MS, int(min(self.timeout, 1e9) * 1000))
-        if settings.cache_max_size != self.state.max_size:
-            self._void_credit()
-            self.state.resize(settings.cache_max_size)
-            handles = (h for store in self.state.stores.values() for h in store.entries.values())
-            self.table.make_heads_for(settings.cache_max_size, handles)
+    def _limit(self, store: str) -> None:
+        limits = _UNDECLARED if self.is_shared(store) else self.options(store)
+        self.state.limit(store, limits.max_size, limits.evict)
 
-    def _void_credit(self) -> None:
-        self.credit_epoch += 1
-        self.table.set_word(memory.CREDIT_EPOCH, self.credit_epoch)
+    def _set_timeout(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.table.set_word(memory.TIMEOUT_MS, int(min(timeout, 1e9) * 1000))
 
     # A fleet
-
-    def share(self) -> None:
-        self._is_in_fleet = self.is_loading = True
-        self._void_credit()
-        self.table.stamp_all()
-        for store in filter(self.is_shared, list(self.state.stores)):
-            self.state.limit(store, None, evict=False)
-            self.state.impose((store, None, None, os.getpid()))  # the log has the truth
 
     def mark_loaded(self) -> None:
         self.is_loading = False
@@ -120,8 +186,10 @@ class Stores:
         if self.file:
             self.file.record(change)
         if change[0] in self.relay.stores:
-            for event in self.state.events_of(change):
+            if event := self.state.event_of(change):
                 self.relay.changed(event)
+            else:
+                self.relay.report_gap_in_store(change[0])
 
     def admit(self, size: int) -> None:
         if self.file:
@@ -131,35 +199,44 @@ class Stores:
         except OSError as error:
             raise CacheFull(_NO_MEMORY.format(error.strerror)) from None
 
-    def _moved(self, store: str, key: wire.Key, handle: int) -> None:
-        self.state.move(store, key, handle)
-
     def _begin(self, watch: wire.Watch) -> wire.Begin:
-        keys = self.state.keys(watch.source.name) if watch.with_keys else []
-        return wire.Begin(watch.token, keys, self.table.version)
+        return wire.Begin(watch.token, self.table.version, not self.state.count(watch.source.name))
 
     # Keeping the entries
 
-    def open_file(self, path: str, is_to_load: bool) -> None:
-        file = CacheFile(path, self.state)
-        is_current = False
-        if is_to_load and not file.is_empty:
-            replay = self.load(file.log, f"the cache_file {path}")
-            is_current = replay.is_whole
-            if not file.log.end:
-                log.warning("it is kept as %s", file.set_aside())
+    def load_file(self, path: str) -> None:
+        file = CacheFile(FileState(os.path.realpath(path)), self.state, self._options)
+        found, is_current = file.open(), False
+        if os.fstat(found.fd).st_size:
+            is_current = self.load(found, f"the cache_file {path}").is_whole
+            if not found.end:
+                log.warning("it is kept as %s", file.set_aside(".unreadable"))
         self.file = file
-        file.start(self._options, is_current)
-        if is_to_load:
-            self._drop_excess()
+        file.start(is_current)
+        self._drop_excess()
+
+    def go_on_with_file(self, path: str | None, last_path: str | None) -> None:
+        """After a restart. Whatever is wrong with the file is only logged."""
+        path = path and os.path.realpath(path)
+        if self.file and self.file.path == path:
+            return
+        was_kept = (
+            self.file is None and last_path is not None and os.path.realpath(last_path) == path
+        )
+        self.close_file()
+        if path:
+            self.file = CacheFile(FileState(path), self.state, self._options)
+            self.file.carry_on(is_current=was_kept)
 
     def _drop_excess(self) -> None:
         """The file may come from a larger cache."""
         state, dropped = self.state, 0
-        state.shrink()
+        while state.shrink():
+            pass
         for store in sorted(state.stores.values(), key=lambda store: -store.size):
-            keys = iter(state.keys(store.name) if state.size > state.max_size else ())
-            while state.size > state.max_size and (key := next(keys, None)) is not None:
+            for key in state.keys(store.name):
+                if state.size <= state.max_size:
+                    break
                 state.impose((store.name, key, None, os.getpid()))
                 dropped += 1
         if dropped:
@@ -180,5 +257,7 @@ class Stores:
         return replay
 
     def dump(self, target: Log) -> None:
+        if self.file:
+            self.file.bring_up_to_date()
         target.begin()
         target.append_whole(self.state, self._options)

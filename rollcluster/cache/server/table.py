@@ -1,60 +1,110 @@
-"""Writes the shared memory that `cache.memory` describes. A handle is a record's offset."""
+"""Writes the shared memory that `cache.memory` describes. A handle is a record's offset.
+
+A record is in a hash chain, in its store's list, and, if it has a lifetime, in the list for the
+second in which that ends. Those lists form a wheel, which goes round in about four hours.
+
+Clearing a store moves its list to that of the dead, which `tidy` removes bit by bit. Until then a
+record is known to be dead by its version, which is not above that of the clear.
+"""
 
 import array
 import mmap
 import os
 import secrets
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
 
+import msgspec
 from xxhash import xxh3_64_intdigest
 
 from rollcluster.cache import memory
-from rollcluster.cache.memory import BUCKET_MASK, HEADS, RECORD, STAMPS_SIZE
-from rollcluster.cache.server.arena import Arena, block_size
+from rollcluster.cache.memory import BUCKET_MASK, HEADS, NAME_AT, RECORD, STAMPS_SIZE
+from rollcluster.cache.server.arena import Arena, ArenaState, block_size
+from rollcluster.cache.server.lists import Lists
 from rollcluster.common.descriptors import memory_file
-from rollcluster.wire.cache import Entry, Key, Value
+from rollcluster.wire.cache import Entry, Key, Value, entry_of
 
-_HEADER_SIZE = RECORD.size
 _BYTES_PER_HEAD = 256  # of cache_max_size, so that a chain has under two of the smallest entries
 _MAX_CHANCES = 3
-_TIDY_STEPS = 500
+_MAX_REPRIEVES = 64  # for one eviction, since every entry may have been read
+_TIDY_STEPS = 200
+_MAX_COUNTED = 5000  # a few milliseconds
+
+_VERSION, _IN_STORE, _IN_WHEEL = 1, 5, 7  # words of a record
+_CHANCES = RECORD.size - 3  # and a byte
+_CLEARED_AT = 2  # the word that follows the head of a store's list
+_STORE_SIZE = 32  # in bytes; no record is as small, so these never move
+_DEAD, _SWEEPING, _WHEEL = range(memory.LISTS, memory.LISTS + 6, 2)
+_WHEEL_SIZE = 2**14
+
+
+class TableState(msgspec.Struct):
+    """What is not in the shared memory itself."""
+
+    id: int  # also the hash's seed, so that no stranger can pick ids which share a chain
+    versions_fd: int
+    data_fd: int
+    version: int = 0
+    records: int = 0
+    swept: int = 0
+    stores: dict[str, int] = {}
+    arena: ArenaState = msgspec.field(default_factory=ArenaState)
 
 
 class SharedTable:
-    def __init__(self, max_size: int, moved: Callable[[str, Key, int], None]) -> None:
-        # Also the hash's seed, so that no stranger can pick ids which share a chain.
-        self.id = secrets.randbits(63) + 1
-        self.version = 0  # the master's last stamp
-        self.versions_fd = memory_file("rollcluster-cache-versions")
-        self.data_fd = memory_file("rollcluster-cache")
-        os.ftruncate(self.versions_fd, memory.VERSIONS_SIZE)
+    def __init__(self, state: TableState) -> None:
+        self.id, self.versions_fd, self.data_fd = state.id, state.versions_fd, state.data_fd
+        self.version = state.version  # the master's last stamp
+        self._records = state.records
+        self._swept = state.swept  # the wheel has been through all seconds before this one
+        self._stores = state.stores  # the heads of their lists
         self._versions = mmap.mmap(self.versions_fd, 0)
         self._stamps = memoryview(self._versions)[:STAMPS_SIZE].cast("Q")
         self._marks = memoryview(self._versions)[STAMPS_SIZE:]
-        self._arena = Arena(self.data_fd)
+        self._arena = Arena(self.data_fd, state.arena)
         self._data = self._arena.data
-        self._words = memoryview(mmap.mmap(self.data_fd, memory.RECORDS)).cast("Q")
-        self._moved = moved
-        self._mask = 0
-        self._cleared: list[int] = []  # records that are still in their chains
-        self._tidied_at = 0
+        self._lists = Lists(self._arena)
+        self._mask = self._arena.words[memory.HEAD_MASK]
+        self._heads = self._arena.words[memory.HEAD_COUNT]
+        self._tidied_at = self.version
         # ARM reorders stores, but not across a release that is followed by an acquire.
         self._fence = threading.Lock()
         self._fence.acquire()
-        self.make_heads_for(max_size, ())
+
+    @classmethod
+    def create(cls, max_size: int) -> "SharedTable":
+        fds = memory_file("rollcluster-cache-versions"), memory_file("rollcluster-cache")
+        os.ftruncate(fds[0], memory.VERSIONS_SIZE)
+        table = cls(TableState(secrets.randbits(63) + 1, *fds))
+        for head in range(_DEAD, _WHEEL + 2 * _WHEEL_SIZE, 2):
+            table._lists.make_empty(head)
+        table._set_heads(min(max(max_size // _BYTES_PER_HEAD, memory.BUCKETS), memory.MAX_HEADS))
+        table.stamp_all()
+        return table
+
+    def hand_over(self) -> TableState:
+        return TableState(
+            id=self.id,
+            versions_fd=self.versions_fd,
+            data_fd=self.data_fd,
+            version=self.version,
+            records=self._records,
+            swept=self._swept,
+            stores=self._stores,
+            arena=self._arena.hand_over(),
+        )
 
     # What readers go by
 
     def set_word(self, index: int, value: int) -> None:
-        self._words[index] = value
+        self._arena.words[index] = value
 
     def copy_stamps(self) -> bytes:
         return self._versions[:STAMPS_SIZE]
 
     def settle(self, stamps: bytes) -> None:
         """Call this once all that was sent before the copy has been handled."""
-        if not self._cleared:
+        if not self._lists.first(_DEAD):  # readers would take them for living
             self._fence.release()
             self._fence.acquire()
             self._data[:STAMPS_SIZE] = stamps
@@ -69,9 +119,40 @@ class SharedTable:
         self._fence.acquire()
         return version
 
-    # Entries
+    # Reading
 
-    def write(self, store: str, key: Key, entry: Entry, size: int, old: int | None) -> int:
+    def find(self, store: str, key: Key) -> int | None:
+        if not (head := self._stores.get(store)):
+            return None
+        name = memory.name_of(store, key)
+        return self._search(self._chain(xxh3_64_intdigest(name, self.id)), name, head) or None
+
+    def scan(self, store: str) -> Iterator[int]:
+        for node in self._lists.walk(self._stores[store]) if store in self._stores else ():
+            yield 8 * (node - _IN_STORE)
+
+    def key(self, handle: int) -> Key:
+        _, _, _, _, name_size, _, _, _, store_size = RECORD.unpack_from(self._data, handle)
+        start = handle + NAME_AT
+        return memory.key_in(self._data[start + store_size : start + name_size])
+
+    def read(self, handle: int) -> Entry:
+        _, _, expires, _, name_size, size, kind, _, _ = RECORD.unpack_from(self._data, handle)
+        start = handle + NAME_AT + name_size
+        return entry_of(memory.DECODERS[kind](self._data[start : start + size]), expires)
+
+    def look_up(self, handle: int) -> tuple[Value, float, int]:
+        self._marks[self._hash(handle) & memory.MARK_MASK] = 1
+        entry, (_, version, expires, *_) = self.read(handle), RECORD.unpack_from(self._data, handle)
+        return entry[0] if isinstance(entry, tuple) else entry, expires, version
+
+    def size_and_expiry(self, handle: int) -> tuple[int, float]:
+        _, _, expires, size, _, _, _, _, _ = RECORD.unpack_from(self._data, handle)
+        return size, expires
+
+    # Writing
+
+    def write(self, store: str, key: Key, entry: Entry, size: int, renew: bool) -> int:
         value, expires = entry if isinstance(entry, tuple) else (entry, 0.0)
         if isinstance(value, bytes):
             kind = memory.PICKLE
@@ -80,94 +161,155 @@ class SharedTable:
         else:
             kind, value = memory.INTEGER, b"%d" % value
         name, data = memory.name_of(store, key), self._data
+        head = self._stores.get(store) or self._add_store(store)
         hash = xxh3_64_intdigest(name, self.id)
-        version = self._stamp(hash)
-        name_size, value_size = len(name), len(value)
-        offset = chances = 0
-        if old is not None:
-            following, _, _, _, _, old_size, _, chances = RECORD.unpack_from(data, old)
-            fixed = _HEADER_SIZE + name_size
-            if old_size == value_size or block_size(fixed + old_size) == block_size(
-                fixed + value_size
-            ):
-                offset = old
-            else:
-                self.remove(old)
-        if not offset:
-            offset = self._arena.allocate(block_size(_HEADER_SIZE + name_size + value_size))
-            head = HEADS + (hash & self._mask)
-            following, self._words[head] = self._words[head], offset
-            data[offset + _HEADER_SIZE : offset + _HEADER_SIZE + name_size] = name
+        version, chain = self._stamp(hash), self._chain(hash)
+        name_size, length = len(name), len(value)
+        fixed = NAME_AT + name_size
+        if handle := self._search(chain, name, head):
+            following, _, expired, old_size, _, old_length, _, chances, _ = RECORD.unpack_from(
+                data, handle
+            )
+            if length != old_length:
+                handle = self._resize(handle, fixed, old_length, length)
+            if renew:
+                self._renew(head, handle)
+        else:
+            handle = self._arena.allocate(block_size(fixed + length))
+            words, expired, old_size, chances = self._arena.words, 0.0, 0, 0
+            following, words[chain] = words[chain], handle
+            data[handle + NAME_AT : handle + fixed] = name
+            self._lists.append(head, handle // 8 + _IN_STORE)
+            self._records += 1
         RECORD.pack_into(
-            data, offset, following, version, expires, size, name_size, value_size, kind, chances
+            data,
+            handle,
+            following,
+            version,
+            expires,
+            size,
+            name_size,
+            length,
+            kind,
+            chances,
+            len(store),
         )
-        start = offset + _HEADER_SIZE + name_size
-        data[start : start + value_size] = value
-        return offset
+        data[handle + fixed : handle + fixed + length] = value
+        if expires != expired:
+            self._reschedule(handle, expired, expires)
+        return int(old_size)
 
-    def set_expiry(self, handle: int, expires: float) -> None:
-        following, _, _, *rest = RECORD.unpack_from(self._data, handle)
+    def set_expiry(self, store: str, handle: int, expires: float, renew: bool) -> None:
+        following, _, expired, *rest = RECORD.unpack_from(self._data, handle)
         version = self._stamp(self._hash(handle))
         RECORD.pack_into(self._data, handle, following, version, expires, *rest)
+        self._reschedule(handle, expired, expires)
+        if renew:
+            self._renew(self._stores[store], handle)
 
-    def read(self, handle: int) -> Entry:
-        _, _, expires, _, name_size, value_size, kind, _ = RECORD.unpack_from(self._data, handle)
-        start = handle + _HEADER_SIZE + name_size
-        value = memory.DECODERS[kind](self._data[start : start + value_size])
-        return (value, expires) if expires else value
-
-    def read_small(self, handle: int, largest: int) -> Value | None:
-        _, _, _, _, name_size, size, kind, _ = RECORD.unpack_from(self._data, handle)
-        start = handle + _HEADER_SIZE + name_size
-        return None if size > largest else memory.DECODERS[kind](self._data[start : start + size])
-
-    def look_up(self, handle: int) -> tuple[Value, float, int]:
-        self._marks[self._hash(handle) & memory.MARK_MASK] = 1
-        entry, (_, version, expires, *_) = self.read(handle), RECORD.unpack_from(self._data, handle)
-        return entry[0] if isinstance(entry, tuple) else entry, expires, version
-
-    def size_and_expiry(self, handle: int) -> tuple[int, float]:
-        fields = RECORD.unpack_from(self._data, handle)
-        return fields[3], fields[2]
-
-    def remove(self, handle: int) -> None:
-        following, _, _, _, name_size, value_size, _, _ = RECORD.unpack_from(self._data, handle)
+    def remove(self, handle: int) -> int:
+        following, _, expires, size, name_size, length, _, _, _ = RECORD.unpack_from(
+            self._data, handle
+        )
         self._relink(handle, following)
-        self._arena.free(handle, block_size(_HEADER_SIZE + name_size + value_size))
+        self._lists.remove(handle // 8 + _IN_STORE)
+        if expires:
+            self._lists.remove(handle // 8 + _IN_WHEEL)
+        self._arena.free(handle, block_size(NAME_AT + name_size + length))
+        self._records -= 1
+        return int(size)
 
-    def remove_all(self, handles: list[int]) -> None:
-        """Many take long. Until `tidy` has done it nothing settles, so readers ask the master."""
-        if handles:
+    def clear(self, store: str) -> None:
+        """Until `tidy` has removed the records nothing settles, so readers ask the master."""
+        if (head := self._stores.get(store)) and self._lists.first(head):
             self.stamp_all()
-            self._cleared += handles
+            self._arena.words[head + _CLEARED_AT] = self.version
+            self._lists.move_all(head, _DEAD)
 
-    def reprieve(self, handle: int) -> bool:
+    # Eviction and expiry
+
+    def victim(self, store: str, spared: int | None) -> int:
+        """The clock algorithm: an entry that has been read goes to the back of the line instead."""
+        head, reprieves = self._stores[store], _MAX_REPRIEVES
+        while True:
+            handle = 8 * (self._lists.first(head) - _IN_STORE)
+            if handle != spared and (reprieves <= 0 or not self._reprieve(handle)):
+                return handle
+            self._renew(head, handle)
+            reprieves -= 1
+
+    def sweep(self, now: float) -> Iterator[tuple[str, int] | None]:
+        self._swept = max(self._swept, int(now) - _WHEEL_SIZE)
+        while (node := self._lists.first(_SWEEPING)) or self._swept < int(now):
+            if not node:
+                self._lists.move_all(self._slot(self._swept), _SWEEPING)
+                self._swept += 1
+                continue
+            handle = 8 * (node - _IN_WHEEL)
+            if (expires := self.size_and_expiry(handle)[1]) > now:  # in a later round
+                self._lists.remove(node)
+                self._lists.append(self._slot(expires), node)
+            elif store := self._living_in(handle):
+                yield store, handle
+                continue
+            else:
+                self.remove(handle)
+            yield None
+
+    def count_expired(self, store: str, now: float) -> int | None:
+        count = 0
+        for seen, node in enumerate(self._lists.walk(self._slot(now))):
+            if seen > _MAX_COUNTED:
+                return None
+            handle = 8 * (node - _IN_WHEEL)
+            count += self.size_and_expiry(handle)[1] <= now and self._living_in(handle) == store
+        return count
+
+    def _reprieve(self, handle: int) -> bool:
         """Each round in which it was read earns a chance, and each other round uses one up."""
-        hash, chances_at = self._hash(handle), handle + _HEADER_SIZE - 1
-        chances = self._data[chances_at]
+        hash, chances = self._hash(handle), self._data[handle + _CHANCES]
         if self._marks[hash & memory.MARK_MASK]:
             self._marks[hash & memory.MARK_MASK] = 0
-            self._data[chances_at] = min(chances + 1, _MAX_CHANCES)
+            self._data[handle + _CHANCES] = min(chances + 1, _MAX_CHANCES)
             self._stamp(hash)  # a process that holds a copy must read, and so mark, it again
             return True
         if chances:
-            self._data[chances_at] = chances - 1
+            self._data[handle + _CHANCES] = chances - 1
         return chances > 1
+
+    def _renew(self, head: int, handle: int) -> None:
+        node = handle // 8 + _IN_STORE
+        self._lists.remove(node)
+        self._lists.append(head, node)
+
+    def _reschedule(self, handle: int, old: float, new: float) -> None:
+        if old and int(old) == int(new):
+            return
+        if old:
+            self._lists.remove(handle // 8 + _IN_WHEEL)
+        if new:
+            self._lists.append(self._slot(new), handle // 8 + _IN_WHEEL)
+
+    def _slot(self, moment: float) -> int:
+        return _WHEEL + 2 * (max(int(moment), self._swept) % _WHEEL_SIZE)
 
     # Upkeep
 
     def tidy(self) -> bool:
-        """Free memory, at least as fast as changes waste it. Say whether there is more to do."""
-        if not self._cleared and not self._arena.is_wasteful:
-            self._tidied_at = self.version
+        """Keep up with the changes, and get a little further. Say whether there is more to do."""
+        steps, self._tidied_at = _TIDY_STEPS + self.version - self._tidied_at, self.version
+        if not self._is_untidy():
             return False
-        steps = _TIDY_STEPS + self.version - self._tidied_at
-        while self._cleared and steps:
-            self.remove(self._cleared.pop())
-            steps -= 1
-        self._arena.compact(steps, self._move)
+        for _ in range(steps):
+            if node := self._lists.last(_DEAD):  # the newest, as those leave the least to move
+                self.remove(8 * (node - _IN_STORE))
+            elif self._is_crowded():
+                self._split_chain()
+            else:
+                break
+        self._arena.compact(2 * steps, self._move)
         self._tidied_at = self.version
-        return bool(self._cleared) or self._arena.is_wasteful
+        return self._is_untidy()
 
     def make_space(self, size: int) -> None:
         """After this, writing that many bytes cannot fail halfway. It may raise OSError."""
@@ -177,43 +319,91 @@ class SharedTable:
         """Otherwise `tidy` keeps freed memory for reuse, unless more has to be taken."""
         self._arena.allow_shrinking()
 
-    def make_heads_for(self, max_size: int, handles: Iterable[int]) -> None:
-        """Spread all records over more chains, if a cache of that size needs more."""
-        wanted = min(max(max_size // _BYTES_PER_HEAD, memory.BUCKETS), memory.MAX_HEADS)
-        mask = (1 << (wanted - 1).bit_length()) - 1
-        if mask <= self._mask:
-            return
-        while self._cleared:
-            self.remove(self._cleared.pop())
-        self.stamp_all()
-        self._data[8 * HEADS : 8 * (HEADS + self._mask + 1)] = bytes(8 * (self._mask + 1))
-        self._words[memory.HEAD_MASK] = self._mask = mask
-        for handle in handles:
-            head = HEADS + (self._hash(handle) & mask)
-            memory.NEXT.pack_into(self._data, handle, self._words[head])
-            self._words[head] = handle
+    def _is_untidy(self) -> bool:
+        return bool(self._lists.first(_DEAD)) or self._is_crowded() or self._arena.is_wasteful
 
-    def _move(self, source: int, target: int) -> None:
-        _, _, _, _, name_size, value_size, _, _ = RECORD.unpack_from(self._data, source)
-        self._data.move(target, source, _HEADER_SIZE + name_size + value_size)
+    def _is_crowded(self) -> bool:
+        return self._records > 2 * self._heads and self._heads < memory.MAX_HEADS
+
+    def _split_chain(self) -> None:
+        """Linear hashing: a new chain takes its records from one old chain, of the same bucket."""
+        words, old = self._arena.words, self._chain(self._heads)
+        self._stamp(self._heads)
+        self._set_heads(self._heads + 1)
+        handle, words[old] = words[old], 0
+        while handle:
+            following, chain = words[handle // 8], self._chain(self._hash(handle))
+            words[handle // 8], words[chain] = words[chain], handle
+            handle = following
+
+    def _set_heads(self, count: int) -> None:
+        words = self._arena.words
+        words[memory.HEAD_MASK] = self._mask = (1 << (count - 1).bit_length()) - 1
+        words[memory.HEAD_COUNT] = self._heads = count
+
+    # Records
+
+    def _add_store(self, store: str) -> int:
+        head = self._stores[store] = self._arena.allocate(_STORE_SIZE) // 8
+        self._lists.make_empty(head)
+        return head
+
+    def _chain(self, hash: int) -> int:
+        """The word that leads to its first record."""
+        index = hash & self._mask
+        return HEADS + (index if index < self._heads else index & self._mask >> 1)
+
+    def _search(self, chain: int, name: bytes, head: int) -> int:
+        """The living record of that name, in the store whose list has that head, or 0."""
+        words, data = self._arena.words, self._data
+        handle = words[chain]
+        while handle:
+            following, version, _, _, name_size, _, _, _, _ = RECORD.unpack_from(data, handle)
+            start = handle + NAME_AT
+            if data[start : start + name_size] == name and version > words[head + _CLEARED_AT]:
+                break
+            handle = following
+        return handle
+
+    def _living_in(self, handle: int) -> str | None:
+        """Its store, unless it is dead."""
+        start, words = handle + NAME_AT, self._arena.words
+        store = self._data[start : start + RECORD.unpack_from(self._data, handle)[-1]].decode()
+        is_dead = words[handle // 8 + _VERSION] <= words[self._stores[store] + _CLEARED_AT]
+        return None if is_dead else store
+
+    def _resize(self, handle: int, fixed: int, old_length: int, length: int) -> int:
+        """Give it a block for a value of another length. The old value may be lost."""
+        old_block, block = block_size(fixed + old_length), block_size(fixed + length)
+        if block == old_block:
+            return handle
+        target = self._arena.allocate(block)
+        self._move(handle, target, with_value=False)
+        self._arena.free(handle, old_block)
+        return target
+
+    def _move(self, source: int, target: int, with_value: bool = True) -> None:
+        _, _, expires, _, name_size, length, _, _, _ = RECORD.unpack_from(self._data, source)
+        self._data.move(target, source, NAME_AT + name_size + (length if with_value else 0))
         self._relink(source, target)
-        self._moved(*memory.split_name(self._name(target)), target)
+        self._lists.replace(source // 8 + _IN_STORE, target // 8 + _IN_STORE)
+        if expires:
+            self._lists.replace(source // 8 + _IN_WHEEL, target // 8 + _IN_WHEEL)
 
     def _relink(self, handle: int, replacement: int) -> None:
-        """Make whatever leads to this record lead to another."""
-        hash = self._hash(handle)
+        """Make whatever leads to this record in its chain lead to another."""
+        hash, words = self._hash(handle), self._arena.words
         self._stamp(hash)
-        link = 8 * (HEADS + (hash & self._mask))
-        while (offset := memory.NEXT.unpack_from(self._data, link)[0]) != handle:
-            link = offset
-        memory.NEXT.pack_into(self._data, link, replacement)
-
-    def _name(self, handle: int) -> bytes:
-        start = handle + _HEADER_SIZE
-        return self._data[start : start + RECORD.unpack_from(self._data, handle)[4]]
+        link = self._chain(hash)
+        while words[link] != handle:
+            link = words[link] // 8
+        words[link] = replacement
 
     def _hash(self, handle: int) -> int:
-        return xxh3_64_intdigest(self._name(handle), self.id)
+        _, _, _, _, name_size, _, _, _, _ = RECORD.unpack_from(self._data, handle)
+        return xxh3_64_intdigest(
+            self._data[handle + NAME_AT : handle + NAME_AT + name_size], self.id
+        )
 
 
 def revoke(versions_fd: int) -> None:

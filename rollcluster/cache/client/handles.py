@@ -1,0 +1,137 @@
+"""What all of a process's connections to one master share: its queue, its memory, a lifeline."""
+
+import ctypes
+import math
+import os
+import select
+import socket
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from io import FileIO
+
+from rollcluster.cache import memory
+from rollcluster.cache.client.reader import Reader
+from rollcluster.errors import CacheUnavailable
+from rollcluster.settings import MB
+from rollcluster.wire import cache as wire
+from rollcluster.wire.base import encode
+from rollcluster.wire.channel import SEND_FLAGS, rights, wait_for
+
+_LARGEST_KEPT_FILE = 4 * MB
+_MFD_CLOEXEC = 1
+
+
+class NotSent(Exception):
+    """The master has gone without taking the request, so another may be asked."""
+
+
+def unreachable(cause: str) -> CacheUnavailable:
+    return CacheUnavailable(f"the cache cannot reach the master: {cause}")
+
+
+def overdue(timeout: float) -> CacheUnavailable:
+    return unreachable(f"no answer in {timeout:g}s; see its log, or raise cache_timeout")
+
+
+class MasterHandles:
+    def __init__(self, welcome: wire.Welcome, fds: Sequence[int]) -> None:
+        files = [FileIO(fd, "r+") for fd in fds]
+        if len(files) < 4:
+            raise unreachable("this process is out of file descriptors")
+        queue, versions, self._data_file, self._lifeline = files
+        self.id = welcome.master
+        self.owner = welcome.writer
+        with queue, versions:
+            kind = socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK
+            self.queue = socket.socket(socket.AF_UNIX, kind, fileno=os.dup(queue.fileno()))
+            self.queue.setblocking(False)  # gevent's sockets would wait, whatever the flags
+            self.reader = Reader(self.id, versions, self._data_file)
+        self._spare_files: list[FileIO] = []
+        self._late_sender = ThreadPoolExecutor(
+            1, "rollcluster-unlock"
+        )  # no thread until it is used
+
+    @property
+    def timeout(self) -> float:
+        return self.reader.words[memory.TIMEOUT_MS] / 1000
+
+    @property
+    def patience(self) -> float:
+        """How much longer to wait, past any timeout, for a master that is restarting."""
+        return self.reader.words[memory.PATIENT_UNTIL_MS] / 1000 - time.monotonic()
+
+    def timeout_for(self, request: wire.Request) -> float:
+        if type(request) is not wire.Lock:
+            return self.timeout
+        deadline = math.inf if request.deadline is None else request.deadline
+        return self.timeout + max(deadline - time.monotonic(), 0)
+
+    def try_send(self, packet: bytes, file: FileIO | None = None) -> bool:
+        """False if the queue is full."""
+        try:
+            if file:
+                self.queue.sendmsg([packet], rights([file.fileno()]), SEND_FLAGS)
+            else:
+                self.queue.send(packet, SEND_FLAGS)
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            raise NotSent from None
+        return True
+
+    def send(self, packet: bytes, file: FileIO | None = None) -> None:
+        if self.try_send(packet, file):
+            return
+        deadline = time.monotonic() + self.timeout
+        while not self.try_send(packet, file):
+            if (left := max(deadline - time.monotonic(), self.patience)) < 0:
+                raise overdue(self.timeout)
+            wait_for(self.queue.fileno(), select.POLLOUT, min(left, self.timeout))
+
+    def unlock(self, unlock: wire.Unlock) -> bool:
+        """Never wait, and say whether it has been sent. If not, a thread sends it when it can."""
+
+        def send_late() -> None:
+            with suppress(NotSent, OSError):  # the lock has ended with the master, or the lifeline
+                while not self.try_send(packet):
+                    wait_for(self.queue.fileno(), select.POLLOUT, 1)
+
+        packet = encode((0, 0, None, unlock))
+        with suppress(NotSent):
+            if not self.try_send(packet):
+                self._late_sender.submit(send_late)
+                return False
+        return True
+
+    def put_in_file(self, packet: bytes) -> FileIO:
+        try:
+            file = self._spare_files.pop()
+        except IndexError:
+            file = _new_memory_file()
+        os.pwrite(file.fileno(), packet, 0)
+        return file
+
+    def give_back(self, file: FileIO) -> None:
+        """Its pages are kept for the next large request, as new ones cost more than the copy."""
+        if self._spare_files or os.fstat(file.fileno()).st_size > _LARGEST_KEPT_FILE:
+            file.close()
+        else:
+            self._spare_files.append(file)
+
+    def close(self) -> None:
+        """The memory is unmapped with the last reference to it."""
+        self.queue.close()
+        for file in self._data_file, self._lifeline, *self._spare_files:
+            file.close()
+
+
+def _new_memory_file() -> FileIO:
+    # Through `map`, no Python code runs while the descriptor has no owner. So no signal handler
+    # can raise there and leak it.
+    fds = map(ctypes.CDLL(None).memfd_create, [b"rollcluster-request"], [_MFD_CLOEXEC])
+    try:
+        return next(map(FileIO, fds, ["r+"]))
+    except ValueError:
+        raise unreachable("this process is out of file descriptors") from None

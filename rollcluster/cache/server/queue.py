@@ -1,0 +1,49 @@
+"""The one queue that all writers share. The kernel's order is the cache's."""
+
+import array
+import fcntl
+import mmap
+import socket
+import termios
+from collections.abc import Iterator
+from typing import Any
+
+from rollcluster.settings import MB
+from rollcluster.wire import cache as wire
+
+_BUFFER = MB // 2  # a few milliseconds of work, which is what an answer may wait behind
+_FD_SPACE = socket.CMSG_SPACE(4)
+_KIND = socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK
+
+
+class RequestQueue:
+    def __init__(self, fds: tuple[int, int] | None) -> None:
+        if fds:
+            self.exit, self.entrance = (socket.socket(socket.AF_UNIX, _KIND, 0, fd) for fd in fds)
+        else:
+            self.exit, self.entrance = socket.socketpair(socket.AF_UNIX, _KIND)
+            self.entrance.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
+        self.fds = self.exit.fileno(), self.entrance.fileno()
+        self._waiting = array.array("i", [0])
+
+    def bytes_waiting(self) -> int:
+        fcntl.ioctl(self.fds[0], termios.FIONREAD, self._waiting)
+        return self._waiting[0]
+
+    def take(self, size: int) -> Iterator[tuple[int, int, dict[str, int] | None, Any]]:
+        """The packets in the first `size` bytes. `InFile` remains if its file was not received."""
+        receive, decode = self.exit.recvmsg, wire.packets.decode
+        while size > 0:
+            data, ancillary, _, _ = receive(wire.MAX_PACKET, _FD_SPACE)
+            size -= len(data)
+            packet = decode(data)
+            if ancillary and type(notice := packet[3]) is wire.InFile and ancillary[0][2]:
+                fd = array.array("i", ancillary[0][2])[0]
+                flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+                with open(fd, "rb", 0), mmap.mmap(fd, notice.size, flags, mmap.PROT_READ) as file:
+                    packet = decode(file)
+            yield packet
+
+    def close(self) -> None:
+        self.exit.close()
+        self.entrance.close()
