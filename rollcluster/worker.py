@@ -3,7 +3,7 @@
 from rollcluster.app.context import context as _context
 
 id: int
-"""The worker's slot in its pool, from 0. A successor has the id of its predecessor."""
+"""The worker's slot in its pool, from 0. A successor has its predecessor's. 0 at import."""
 
 generation: int
 """The number of the release that this process runs, from 1. It is 0 outside a cluster."""
@@ -16,14 +16,13 @@ draining: bool
 
 
 def __getattr__(name: str) -> object:
-    # An import sees the same values whether it runs in a template or is finished by a worker.
     match name:
         case "id":
-            return 0 if _context.is_importing else _context.slot
+            return _context.slot
         case "generation":
             return _context.generation
         case "pool":
-            return None if _context.is_importing else _context.pool
+            return _context.pool
         case "draining":
             return _context.watch_draining()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -22,14 +22,7 @@ def interface(request):
     return request.param
 
 
-@pytest.fixture(params=["auto", "granian"])
-def engine(request, site):
-    """Makes the site's clusters use each engine in turn."""
-    site.env["ROLLCLUSTER_ENGINE"] = request.param
-    return request.param
-
-
-@pytest.fixture(params=["auto", "never"], ids=["template", "no-template"])
+@pytest.fixture(params=["auto", "always"], ids=["default", "preload"])
 def preload(request):
     return f"--preload={request.param}"
 

@@ -70,9 +70,8 @@ def test_the_pure_modules_import_no_clock_and_no_io():
 
 def test_engines_and_nats_are_named_only_by_their_own_code():
     homes = {
-        "gunicorn": ["config"],
-        "granian": ["engines"],
-        "uvicorn": ["engines", "control", "app.single_server"],
+        "gunicorn": ["peers"],
+        "uvicorn": ["engines", "peers", "control", "app.single_server"],
         "nats": ["fleet"],
     }
     for library, parts in homes.items():

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 class Role(Enum):
     OUTSIDE = auto()  # a test, a script or a command; it has a master only if it attaches
-    TEMPLATE = auto()  # it imports a release
+    IMPORTING = auto()  # a template, or a worker that has no slot yet
     WORKER = auto()
     CHILD = auto()  # the app forked it from a template or a worker
 
@@ -30,12 +30,12 @@ class Context:
     def __init__(self) -> None:
         self.role = Role.OUTSIDE
         self.generation = 0
+        self.release = ""  # unique across stops and starts, as a generation is not
         self.pool: str | None = None
         self.slot = 0
         self.channel: Channel | None = None  # the master's own line to a template or a worker
         self.on_start: OnStart | None = None  # set if the master runs this script
         self.inline_services: Mapping[str, Service] | None = None  # if set, tasks run in here
-        self.is_importing = False
         self.has_started = False
         self.is_draining = False
         self.is_drain_watched = False
@@ -59,9 +59,9 @@ class Context:
             )
         return dial(self._locate())
 
-    def become_template(self, generation: int, channel: "Channel") -> None:
-        self.role, self.generation, self.channel = Role.TEMPLATE, generation, channel
-        self.is_importing = True
+    def begin_import(self, generation: int, release: str, channel: "Channel") -> None:
+        self.role, self.channel = Role.IMPORTING, channel
+        self.generation, self.release = generation, release
 
     def expect_start(self, on_start: "OnStart") -> None:
         self.on_start = on_start
@@ -69,9 +69,6 @@ class Context:
     def run_tasks_inline(self, services: "Mapping[str, Service] | None") -> None:
         """With no services given, the settings file declares them. None ends this."""
         self.inline_services = services
-
-    def mark_imported(self) -> None:
-        self.is_importing = False
 
     def become_worker(self, pool: str, slot: int, channel: "Channel | None") -> None:
         self.role, self.pool, self.slot, self.channel = Role.WORKER, pool, slot, channel

@@ -30,7 +30,8 @@ def start(
     """Run a cluster whose workers each serve `app_factory()`, or else call `run()`.
 
     The keywords are settings, such as `bind` and `workers`. This process becomes the master, so the
-    call never returns. The first start and each reload run the program again, up to this call.
+    call never returns. Each worker runs the program again up to this call, and leaves it by
+    raising SystemExit.
     """
     try:
         app = _application(app_factory, run)
@@ -81,6 +82,7 @@ def _launch(app: Application, given: Layer) -> NoReturn:
     launch = describe_script(given, environ, app.serves_http)
     if load(given, environ, Files())[0].chdir:
         raise ConfigError("a script has begun before chdir can apply; start it in that directory")
+    process.export_import_path(environ)
     _end_first_run()
     description = memory_file("rollcluster-launch")
     os.set_inheritable(description, True)

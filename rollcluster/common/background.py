@@ -4,18 +4,20 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 log = logging.getLogger("rollcluster")
+
+T = TypeVar("T")
 
 _RESTART_PAUSE = 1.0
 _POLL = 0.005
 
-_running: set[asyncio.Task[None]] = set()
+_running: set[asyncio.Task[Any]] = set()
 
 
-def spawn(coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    """Start a task that nobody awaits. The loop alone would let it be collected halfway."""
+def spawn(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Start a task that nobody need await. The loop alone would let it be collected halfway."""
     task = asyncio.create_task(coroutine, name=getattr(coroutine, "__qualname__", None))
     _running.add(task)
     task.add_done_callback(_finished)
@@ -46,7 +48,7 @@ async def wait_until(condition: Callable[[], object], timeout: float) -> bool:
     return True
 
 
-def _finished(task: asyncio.Task[None]) -> None:
+def _finished(task: asyncio.Task[Any]) -> None:
     _running.discard(task)
     if not task.cancelled() and (error := task.exception()):
         log.error("%s failed", task.get_name(), exc_info=error)

@@ -1,16 +1,24 @@
 """What a cluster's processes do alike: their signals, titles and users, and reports of failure."""
 
+import contextlib
+import errno
 import grp
+import importlib
 import os
 import pwd
 import signal
+import site
+import subprocess
 import sys
 import traceback
+from collections.abc import MutableMapping
 from contextlib import suppress
+
+import msgspec
 
 from rollcluster.errors import AppError, ConfigError
 from rollcluster.wire.channel import Channel
-from rollcluster.wire.messages import Failed
+from rollcluster.wire.messages import Cause, Failed
 
 IS_LINUX = os.uname().sysname == "Linux"  # elsewhere no cluster runs: see app/single.py
 
@@ -29,6 +37,7 @@ _FIRST_REAL_TIME: int = getattr(signal, "SIGRTMIN", 0)  # a Mac has none, and ru
 STACK_SIGNAL = _FIRST_REAL_TIME + 7  # dump all stacks and die
 INTERRUPT_SIGNAL = _FIRST_REAL_TIME + 8  # end a function that does not watch for the drain
 DUMP_SIGNAL = _FIRST_REAL_TIME + 9  # dump all stacks and go on
+TIMEOUT_SIGNAL = _FIRST_REAL_TIME + 10  # raise in a request that has passed `timeout`
 _MAX_ID = 2**32 - 2
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -40,6 +49,19 @@ def set_title(cluster: str, role: str) -> None:
 
     setproctitle(f"rollcluster[{cluster}] {role}")
     del os.environ["SPT_NOENV"]
+
+
+def export_import_path(environ: MutableMapping[str, str]) -> None:
+    """A zipapp puts our packages on `sys.path` as it runs, and new interpreters need them too."""
+    given = environ.get("PYTHONPATH", "").split(os.pathsep)
+    usual = map(os.path.realpath, [*site.getsitepackages(), site.getusersitepackages(), *given])
+    if os.path.realpath(os.path.dirname(msgspec.__path__[0])) in usual:
+        return
+    probe = [sys.executable, "-P", "-c", "import msgspec, rollcluster"]
+    if subprocess.run(probe, env=environ, capture_output=True).returncode:
+        standard = os.path.dirname(os.__file__)
+        added = [os.path.abspath(entry) for entry in sys.path if not entry.startswith(standard)]
+        environ["PYTHONPATH"] = os.pathsep.join(added)
 
 
 def drop_privileges(user: str | None, group: str | None) -> None:
@@ -96,12 +118,22 @@ def group_id(group: str) -> int:
 def report_failure(channel: Channel, error: BaseException) -> int:
     """Tell the master, and return the code to exit with."""
     if isinstance(error, ConfigError | AppError):
-        failed = Failed(str(error), getattr(error, "traceback", ""), error.exit_code)
+        reason, details, code = str(error), getattr(error, "traceback", ""), error.exit_code
     else:
-        failed = Failed(summary(error), users_traceback(error), AppError.exit_code)
+        reason, details, code = summary(error), users_traceback(error), AppError.exit_code
     with suppress(OSError):
-        channel.send(Failed(as_text(failed.reason), as_text(failed.traceback), failed.exit_code))
-    return failed.exit_code
+        channel.send(Failed(as_text(reason), as_text(details), code, _cause(error, details)))
+    return code
+
+
+def _cause(error: BaseException, details: str) -> Cause:
+    if isinstance(error, SyntaxError | ImportError | ConfigError):
+        return "code"
+    if isinstance(error, RuntimeError) and str(error) == "no running event loop":
+        return "loop"
+    # By its text, since a failed lifespan gives only that.
+    is_in_use = os.strerror(errno.EADDRINUSE).lower() in f"{error}{details}".lower()
+    return "address" if is_in_use else "unknown"
 
 
 def summary(error: BaseException) -> str:
@@ -111,7 +143,7 @@ def summary(error: BaseException) -> str:
 def users_traceback(error: BaseException) -> str:
     """The traceback from the app's first frame on, without the frames that carry out imports."""
     report = traceback.TracebackException.from_exception(error)
-    machinery = (_PACKAGE, "<frozen ", os.path.join(os.path.dirname(os.__file__), "importlib"))
+    machinery = (_PACKAGE, "<frozen ", os.path.dirname(importlib.__file__), contextlib.__file__)
     while len(report.stack) > 1 and report.stack[0].filename.startswith(machinery):
         del report.stack[0]
     _drop_import_frames(report)

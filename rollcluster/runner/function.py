@@ -13,6 +13,7 @@ from rollcluster.app.context import context
 from rollcluster.common.process import INTERRUPT_SIGNAL
 from rollcluster.engines.base import Engine
 from rollcluster.runner import signals
+from rollcluster.runner.ending import interrupt_main_thread
 from rollcluster.runner.lease import hold_lease
 from rollcluster.wire.messages import StatusReport
 
@@ -66,7 +67,7 @@ class FunctionEngine(Engine):
         super().announce_drain()
         if self.running() and signals.has_app_taken_sigterm():  # that is how it expects to be told
             self._has_signalled = True
-            _signal_main_thread(signal.SIGTERM)
+            interrupt_main_thread(signal.SIGTERM)
             return
         # A function that never looks at `draining` would hold every reload for the grace period.
         ended = self._returned.wait(_NOTICE) if self._begin.is_set() else True
@@ -96,12 +97,8 @@ class FunctionEngine(Engine):
             with suppress(RuntimeError):  # its loop has closed
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)
         else:
-            _signal_main_thread(INTERRUPT_SIGNAL)
+            interrupt_main_thread()
 
     def _raise_exit(self, *_: object) -> None:
         if not self._returned.is_set():
             raise SystemExit
-
-
-def _signal_main_thread(number: int) -> None:
-    signal.pthread_kill(threading.main_thread().ident or 0, number)

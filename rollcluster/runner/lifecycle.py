@@ -4,10 +4,11 @@ import logging
 import math
 import os
 import select
-import threading
+import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NoReturn
 
 import msgspec
@@ -17,20 +18,20 @@ from rollcluster.app import steering
 from rollcluster.app.context import context
 from rollcluster.app.loader import Application, interface_of
 from rollcluster.cache.client import lifecycle as cache
-from rollcluster.common import discovery, process
+from rollcluster.common import discovery, native, process
 from rollcluster.common.activity import ActivityWriter
 from rollcluster.engines import engine_for
 from rollcluster.engines.base import Engine, EngineSetup, HttpEngine, MovingEngine
 from rollcluster.logs import handler as logs
-from rollcluster.runner import signals
-from rollcluster.runner.ending import end_process
-from rollcluster.runner.entry import WorkerFiles
+from rollcluster.runner import ending, signals
+from rollcluster.runner.exclusive import Holdings
 from rollcluster.runner.factory import AppBuilder
 from rollcluster.runner.function import FunctionEngine
 from rollcluster.runner.handover import Handover
-from rollcluster.runner.hangs import HangDetector, format_stacks
+from rollcluster.runner.hangs import Watchdog
 from rollcluster.runner.health import prove_fit
 from rollcluster.runner.outbox import BufferedChannel
+from rollcluster.runner.sources import OwnModules
 from rollcluster.runner.tasks import TaskEngine
 from rollcluster.settings import Settings
 from rollcluster.wire import messages as wire
@@ -42,65 +43,92 @@ log = logging.getLogger("rollcluster")
 TICK = 0.25
 QUIET_TICK = 0.5  # when nothing has changed
 QUICK_TICK = 0.02
-LAST_SEND_WAIT = 2.0  # for the master to read what is still buffered
+STREAM_NOTICE = 1.0  # for streams and idle clients, when a successor waits for this worker's exit
+UNWIND_WAIT = 1.0
 
 
-def run_worker(cluster: str, files: WorkerFiles, app: Application, settings: Settings) -> NoReturn:
-    """Do the work of a process that has finished its import."""
-    try:
-        if context.pool == wire.BEFORE_RELEASE:
-            signals.give_back()
-            hooks.releasing.run()
-            _end(files.channel, 0, time.monotonic() + settings.graceful_timeout)
-        Lifecycle(files, settings).run(cluster, app, files.listeners)
-    except BaseException as error:
-        fail_worker(files.channel, error)
+@dataclass(frozen=True, kw_only=True)
+class WorkerSetup:
+    """What a process has once it has imported the app and been given a slot."""
+
+    cluster: str
+    app: Application
+    settings: Settings
+    channel: BufferedChannel
+    activity_file: int
+    queue: Sequence[int]
+    listeners: Sequence[int]
+    request_limit: int
+    holdings: Holdings
+    modules: OwnModules
+    on_abort: Callable[[], None]  # runs in a request that has passed `timeout`
 
 
-def fail_worker(channel: BufferedChannel, error: BaseException) -> NoReturn:
-    """Tell the master why, and exit. The app's exit handlers run, as after any exception."""
-    _end(channel, process.report_failure(channel, error), time.monotonic())
-
-
-def _end(channel: BufferedChannel, code: int, deadline: float) -> NoReturn:
-    end_process(code, deadline, lambda: channel.flush(time.monotonic() + LAST_SEND_WAIT))
+def run_worker(setup: WorkerSetup) -> NoReturn:
+    if context.pool == wire.BEFORE_RELEASE:
+        signals.give_back()
+        hooks.releasing.run()
+        ending.leave(0, time.monotonic() + setup.settings.graceful_timeout)
+    Lifecycle(setup).run()
 
 
 class Lifecycle:
     engine: Engine
 
-    def __init__(self, files: WorkerFiles, settings: Settings) -> None:
-        self._channel = channel = files.channel
-        self._activity = ActivityWriter(files.activity_file)
-        self._settings = settings
-        self._hangs = HangDetector(self._activity, settings.timeout)
+    def __init__(self, setup: WorkerSetup) -> None:
+        self._setup = setup
+        self._channel = channel = setup.channel
+        self._activity = ActivityWriter(setup.activity_file)
+        self._settings = setup.settings
+        self._watchdog: Watchdog | None = None
         self._wake_event = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._handover = Handover(channel, self._wake)
         self._interface: wire.Interface | None = None
+        self._holds: tuple[str, ...] = ()
         self._orphaned = False
         self._terminated = False
         self._asked_for_successor = False
         self._stopping = False
         self._deadline = math.inf  # the end of the grace period
-        self._announcer: threading.Thread | None = None
+        self._streams_end = math.inf
+        self._announcer: native.Thread | None = None
         self._running_at_drain: set[object] = set()
-        self._leaving = threading.Lock()
+        self._failure: BaseException | None = None  # on the second thread
+        self._is_cut = False
+        self._has_served = False
+        self._serving = native.Lock()  # held until the main thread is back from the engine
+        self._leaving = native.Lock()
 
-    def run(self, cluster: str, app: Application, listeners: Sequence[int]) -> NoReturn:
+    def run(self) -> NoReturn:
         context.after_fork(self._disown)
         cache.enter_worker()
-        self.engine = self._make_engine(cluster, app, listeners)
+        self.engine = self._make_engine()
         self.engine.start()
         context.mark_started()
         logs.route(self._settings)
         signals.take_over(self._terminate)
+        signal.signal(process.INTERRUPT_SIGNAL, self._cut)
         cache.start_listeners(self.engine.loop)
-        threading.Thread(target=self._attend, name="rollcluster", daemon=True).start()
-        self.engine.serve()
-        self._leave()
+        if isinstance(self.engine, HttpEngine):
+            self._watchdog = Watchdog(self.engine, self._ask_for_successor, self._setup.on_abort)
+        self._serving.acquire()
+        attendant = native.Thread(self._attend)
+        try:
+            self.engine.serve()
+        except SystemExit:
+            if not self._is_cut:
+                raise
+        finally:
+            self._has_served = True
+            self._serving.release()
+            if self._watchdog:
+                self._watchdog.stop()
+        self._shut_down()
+        attendant.join()  # a thread that holds on to the app would keep Python from finalizing it
+        ending.leave(0, self._deadline)
 
-    def _make_engine(self, cluster: str, app: Application, listeners: Sequence[int]) -> Engine:
-        pool = context.pool or ""
+    def _make_engine(self) -> Engine:
+        cluster, app, pool = self._setup.cluster, self._setup.app, context.pool or ""
         if pool.startswith(wire.SINGLETON):
             lock = os.path.join(discovery.make_home(), f"{cluster}.{pool}.lock")
             return FunctionEngine(
@@ -116,24 +144,42 @@ class Lifecycle:
         built = builder.build()
         self._interface = interface_of(built, self._settings)
         setup = EngineSetup(
-            built, self._settings, listeners, self._activity, self._handover.collect, builder.loop
+            app=built,
+            settings=self._settings,
+            listeners=self._setup.listeners,
+            activity=self._activity,
+            on_release=self._handover.collect,
+            loop=builder.loop,
+            queue=self._setup.queue,
         )
         return engine_for(self._interface, self._settings)(setup)
 
     def _attend(self) -> None:
         try:
-            cache.wait_for_listeners()
-            if isinstance(self.engine, HttpEngine):
-                prove_fit(self.engine)
-            self._tell(wire.Ready(self._interface))
+            self._get_ready()
             self._follow_orders()
-            if not self.engine.stop():
-                self._leave()
         except BaseException as error:
-            fail_worker(self._channel, error)
+            self._failure = error
+            self._deadline = time.monotonic()
+        if not self.engine.stop():
+            self._is_cut = True
+            ending.interrupt_main_thread()
+            if not self._serving.acquire(timeout=UNWIND_WAIT):
+                self._shut_down_here()
+
+    def _get_ready(self) -> None:
+        cache.wait_for_listeners()
+        if isinstance(self.engine, HttpEngine):
+            prove_fit(self.engine)
+            if limit := self._setup.request_limit:
+                self.engine.limit_requests(limit, lambda: self._tell(wire.LimitReached()))
+        if self._watchdog:
+            self._watchdog.start()
+        self._holds = self._setup.holdings.at_startup()
+        self._tell(wire.Ready(self._interface, self._holds, self._setup.modules.loaded()))
 
     def _follow_orders(self) -> None:
-        poller = select.poll()
+        poller = native.poll()
         for fd in self._channel.fileno(), self._wake_event:
             poller.register(fd, select.POLLIN)
         next_tick, last = 0.0, wire.StatusReport()
@@ -157,7 +203,7 @@ class Lifecycle:
             if self._terminated:
                 self._ask_for_successor("it was sent a signal to end")
             now = time.monotonic()
-            if self._announcer or self.engine.is_shedding:
+            if self._announcer:
                 next_tick = min(next_tick, now + QUICK_TICK)
             if now >= next_tick:
                 status = self._tick(now)
@@ -178,8 +224,10 @@ class Lifecycle:
             case wire.Park():
                 engine.withdraw()
                 self._tell(wire.Withdrawn())
-            case wire.Drain():
+            case wire.Drain(is_awaited):
                 self._obey(wire.Park(), ())
+                if is_awaited:
+                    self._streams_end = time.monotonic() + STREAM_NOTICE
                 self._begin_drain(self._settings.graceful_timeout)
             case wire.Stop(grace):
                 self._stopping = True
@@ -190,9 +238,6 @@ class Lifecycle:
                 engine.shed(count)
             case wire.Offer() if isinstance(engine, MovingEngine):
                 self._handover.adopt(order, fds, engine)
-            case wire.Offer(deadlines):  # from a release with another engine
-                close_all(fds)
-                self._tell(wire.Taken([False] * len(deadlines)))
             case wire.Taken() if isinstance(engine, MovingEngine):
                 self._handover.settle(order, engine)
 
@@ -201,32 +246,29 @@ class Lifecycle:
         if not self._announcer:
             context.mark_draining()
             self._running_at_drain = self.engine.running()
-            self._announcer = threading.Thread(target=self.engine.announce_drain, daemon=True)
-            self._announcer.start()
+            self._announcer = native.Thread(self.engine.announce_drain)
 
     def _tick(self, now: float) -> wire.StatusReport:
         status = self.engine.tick()
         self._activity.publish()
         if now > self._deadline and self._may_linger(now):
             status = msgspec.structs.replace(status, lingering=True)
-        self._tell(status)
-        stuck = self._hangs.stuck_threads(self.engine)
-        if stuck and not self._asked_for_successor:
-            reason = self._hangs.reason()
-            log.error("worker %d is hung: %s\n%s", os.getpid(), reason, format_stacks(stuck))
-            self._ask_for_successor(reason)
+        self._tell(msgspec.structs.replace(status, failures=self._activity.take_failures()))
+        if self._holds and (holds := self._setup.holdings.still_held()) != self._holds:
+            self._holds = holds
+            self._tell(wire.Holding(holds))
         return status
 
     def _may_linger(self, now: float) -> bool:
         """After the grace period, stay only for /reload's caller or clients that cannot move."""
-        if self._stopping:
+        if self._stopping or self._streams_end < math.inf:
             return False
         if steering.waiting:
             self._deadline = now + TICK  # time to send its answer
             return True
         return (
             isinstance(self.engine, HttpEngine)
-            and not (isinstance(self.engine, MovingEngine) and not self.engine.tls)
+            and self.engine.tls is not None
             and now < self._deadline + self._settings.keep_alive
             and not self._running_at_drain & self.engine.running()
         )
@@ -236,8 +278,11 @@ class Lifecycle:
             return True
         if self._handover or (self._announcer and self._announcer.is_alive()):
             return False
-        hopeless = len(self._hangs.stuck_threads(self.engine))
-        return status.connections <= hopeless and len(self.engine.running()) <= hopeless
+        if now > self._streams_end and isinstance(self.engine, HttpEngine):
+            running = self._activity.running()
+            if all(each.is_stream for each in running) and status.connections <= len(running):
+                return True
+        return not status.connections and not self.engine.running()
 
     def _ask_for_successor(self, reason: str) -> None:
         if not self._asked_for_successor:
@@ -255,14 +300,28 @@ class Lifecycle:
     def _wake(self) -> None:
         os.eventfd_write(self._wake_event, 1)
 
-    def _leave(self) -> NoReturn:
+    def _cut(self, *_: object) -> None:
+        """End the work that has the main thread at the end of the grace period."""
+        if self._is_cut and not self._has_served:
+            raise SystemExit
+
+    def _shut_down(self) -> None:
         self._leaving.acquire()  # for good: both threads may get here
+        if self._failure:
+            raise self._failure
         self._activity.publish()
         self._tell(wire.Finishing())
         self.engine.signal_app(signals.run_apps_sigterm_handler)
         self.engine.finish()
         self.engine.end_leftovers(self._deadline)
-        _end(self._channel, 0, self._deadline)
+
+    def _shut_down_here(self) -> NoReturn:
+        """The main thread is stuck past its deadline."""
+        try:
+            self._shut_down()
+        except BaseException as error:
+            ending.abort(self._channel, process.report_failure(self._channel, error))
+        ending.abort(self._channel, 0)
 
     def _disown(self) -> None:
         """In a child that the app forks: keep nothing that would outlast this worker."""

@@ -1,102 +1,234 @@
-"""What the master runs to start a release: `python -m rollcluster.template.boot`."""
+"""What the master runs to start a release: `python -m rollcluster.template.boot`.
 
+This process is the release's template. It forks, and each fork goes on from there as a worker:
+
+    configure -> fork -> import the app -> take a slot -> work -> exit
+    configure -> import the app -> fork -> take a slot -> work -> exit     with preload
+
+Nothing of Python is patched on the way, and a worker leaves by unwinding this stack.
+"""
+
+import atexit
+import faulthandler
+import gc
 import os
-import runpy
+import socket
 import sys
-from collections.abc import Callable
-from pathlib import Path
-from types import ModuleType
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 import msgspec
 
-from rollcluster import wire
+from rollcluster import engines, hooks, wire
+from rollcluster.app import conf
 from rollcluster.app.context import Role, context
-from rollcluster.app.loader import Application, from_target
-from rollcluster.common.descriptors import memory_file
-from rollcluster.config.load import check
-from rollcluster.engines.eventloop import choose_loop
+from rollcluster.app.loader import Application, interface_of, warm_frameworks
+from rollcluster.cache.client import lifecycle as cache
+from rollcluster.common import process
+from rollcluster.config.configuration import Configuration
+from rollcluster.config.cpus import usable_cpus
+from rollcluster.config.load import Layer, check
 from rollcluster.errors import ConfigError
+from rollcluster.logs import handler as logs
+from rollcluster.runner import ending, signals
+from rollcluster.runner.exclusive import Holdings
+from rollcluster.runner.lifecycle import WorkerSetup, run_worker
+from rollcluster.runner.outbox import BufferedChannel
+from rollcluster.runner.sources import OwnModules, drop_stale_bytecode, import_from_kept
 from rollcluster.settings import Settings
-from rollcluster.template.bytecode import distrust_cache_for_edits_since
-from rollcluster.template.importer import Importer
-from rollcluster.wire.base import encode
-from rollcluster.wire.template import BOOT_VARIABLE, Import, Launch
+from rollcluster.tasks import client as tasks
+from rollcluster.tasks.definitions import Tasks
+from rollcluster.template import preloading, program
+from rollcluster.template.forking import fork_on_request
+from rollcluster.wire import messages, template
+from rollcluster.wire.channel import Channel
+from rollcluster.wire.messages import SERVICE, SINGLETON, WEB
 
 
 def main() -> None:
-    environ = dict(os.environ)
-    version, fd, *order_file = map(int, os.environ.pop(BOOT_VARIABLE).split(":"))
+    version, fd = map(int, os.environ.pop(template.BOOT_VARIABLE).split(":"))
     if version != wire.VERSION:
         sys.exit(wire.WRONG_VERSION)
-    importer = Importer(fd, _read_order(*order_file) if order_file else None)
-    launch = importer.order.launch
+    channel = Channel(socket.socket(fileno=fd), template.to_template)
     try:
-        distrust_cache_for_edits_since(launch.started_ns)
-        # With symlinks resolved, what a worker imports later still comes from its own release.
-        home = os.path.dirname(launch.target) if launch.kind == "script" else "."
-        sys.path[:] = [os.path.realpath(entry) for entry in (home, *sys.path)]
-        settings = importer.configure(check(launch.given, "at launch"))
-        if launch.kind in ("script", "module"):
-            run_program = _read_program(launch)
-            context.expect_start(lambda app, given: importer.finish(app, importer.configure(given)))
-            importer.begin(settings)
-            run_program()
-            raise ConfigError(
-                f"{launch.target} ended without calling rollcluster.start(); restore the call"
-            )
-        importer.begin(settings)
-        if order_file:
-            app = _import_inside_loop(launch, settings)
-        else:
-            try:
-                app = _import(launch)
-            except RuntimeError as error:
-                may_retry = context.role is Role.TEMPLATE and settings.preload != "always"
-                if may_retry and str(error) == "no running event loop":
-                    _start_over(importer, environ)
+        order = channel.receive()[0]
+    except EOFError:  # the master could not start, and has said why
+        return
+    Boot(channel, order).run()
+
+
+class Boot:
+    """One process, on its way from template to worker."""
+
+    def __init__(self, channel: Channel, order: template.Configure) -> None:
+        self._channel = channel
+        self._order = order
+        self._configuration = Configuration(order.files, order.fixed)
+        self._modules = OwnModules()
+        self._is_preloading = False
+        self._is_in_loop = order.in_loop
+        atexit.register(self._flush)  # now, so that it comes after all the app's handlers
+        context.begin_import(order.generation, order.release, channel)
+        context.after_fork(lambda: self._channel.close())
+        # On its first run, a script must not overwrite what the fleet's other hosts have saved.
+        if not (order.launch.is_program and order.generation == 1 and order.fixed.cluster):
+            self._attach()
+        cache.enter_template()
+
+    def run(self) -> None:
+        with self._reporting_failure():
+            self._import()
+
+    @contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        """Tell the master why, and exit. The app's exit handlers run, as after any exception."""
+        try:
+            yield
+        except BaseException as error:
+            if ending.has_begun() or context.role is Role.CHILD:
                 raise
-    except BaseException as error:
-        importer.fail(error)
-    importer.finish(app, settings)
+            ending.leave(process.report_failure(self._channel, error), time.monotonic())
+
+    def _import(self) -> NoReturn:
+        order, launch = self._order, self._order.launch
+        drop_stale_bytecode(order.source_directories, launch.started_ns)
+        program.set_path(launch)
+        settings = self._configure(check(launch.given, "at launch"))
+        wants_preload = settings.preload == "always"
+        self._is_preloading = wants_preload if order.preload is None else order.preload
+        kept = order.kept
+        if not self._is_preloading:
+            if launch.serves_http:
+                engines.preload(None, order.likely_interface, settings)
+            kept = self._fork(template.Configured())
+        import_from_kept(kept)
+        if launch.is_program:
+            context.expect_start(lambda app, given: self._work(app, self._configure(given)))
+            program.run_until_start(launch, kept)
+        self._work(program.import_app(launch, settings, in_loop=self._is_in_loop), settings)
+
+    def _configure(self, given: Layer) -> Settings:
+        settings = self._configuration.apply(given)
+        conf.publish(settings.conf)
+        logs.route(settings)
+        return settings
+
+    def _attach(self) -> None:
+        address = self._order.address
+        context.attach(lambda: address)
+
+    def _work(self, app: Application, settings: Settings) -> NoReturn:
+        """The import has ended. Under `start()`, this runs inside that call."""
+        with self._reporting_failure():
+            report = self._finish_import(app, settings)
+            if self._is_preloading:
+                self._share_import(report)
+            else:
+                self._channel.send(report)
+            run_worker(self._take_slot(app, settings))
+
+    def _finish_import(self, app: Application, settings: Settings) -> template.Imported:
+        if not context.has_master:
+            with cache.adding_private_entries():
+                self._attach()
+        pools = _pools(app, settings)
+        if not self._is_preloading:
+            warm_frameworks()
+        logs.route(settings)
+        signals.take_over()
+        if app.app is not None or (app.serves_http and self._is_preloading):
+            interface = interface_of(app.app, settings) if app.app is not None else None
+            engines.preload(interface, self._order.likely_interface, settings)
+        return template.Imported(
+            settings=msgspec.structs.replace(settings, conf={}),
+            files=self._configuration.files,
+            pools=pools,
+            serves_http=app.serves_http,
+            has_before_release=bool(hooks.releasing.functions),
+            warnings=list(self._configuration.warnings),
+            notes=list(self._configuration.notes),
+            sources=self._modules.loaded(),
+            revision=os.environ.get("ROLLCLUSTER_RELEASE"),
+        )
+
+    def _share_import(self, report: template.Imported) -> None:
+        """Returns only in a worker."""
+        cache.disconnect()
+        tasks.disconnect()
+        report.warnings.extend(preloading.warnings(self._channel.fileno()))
+        self._modules.ignore_loaded()
+        import_from_kept(self._fork(report))
+        preloading.reseed()
+        warm_frameworks()
+
+    def _fork(self, report: template.Configured | template.Imported) -> template.KeptModules:
+        """Serve as the template. Returns only in a new process, with what that must import from."""
+        cluster = self._order.cluster
+        process.set_title(cluster, f"template g{self._order.generation}")
+        gc.freeze()  # the collector would otherwise write to, and so copy, every shared page
+        signals.take_over()
+        order, (channel_fd, crash_file) = fork_on_request(self._channel, report)
+
+        signals.give_back_in_children()
+        faulthandler.enable(crash_file)
+        faulthandler.register(process.STACK_SIGNAL, crash_file, chain=True)
+        faulthandler.register(process.DUMP_SIGNAL, crash_file)
+        self._channel = BufferedChannel(socket.socket(fileno=channel_fd), messages.to_worker)
+        self._channel.send(messages.Started(os.getpid()))  # the master may signal from now on
+        self._holdings = Holdings()
+        self._is_in_loop = order.in_loop
+        context.begin_import(order.generation, self._order.release, self._channel)
+        process.set_title(cluster, f"importing g{order.generation}")
+        return order.kept
+
+    def _take_slot(self, app: Application, settings: Settings) -> WorkerSetup:
+        assert isinstance(self._channel, BufferedChannel)
+        try:
+            assignment, fds = self._channel.receive()
+        except EOFError:
+            assignment = None
+        if not isinstance(assignment, messages.Assign):  # it is not needed after all
+            ending.leave(0, time.monotonic())
+        activity_file, queue, listeners = fds[0], fds[1:4], fds[4:]
+        self._holdings.ignore(listeners)
+        context.become_worker(assignment.pool, assignment.index, self._channel)
+        role = "worker" if assignment.pool == WEB else assignment.pool
+        process.set_title(self._order.cluster, f"{role} {assignment.index} g{context.generation}")
+        return WorkerSetup(
+            cluster=self._order.cluster,
+            app=app,
+            settings=settings,
+            channel=self._channel,
+            activity_file=activity_file,
+            queue=queue,
+            listeners=listeners,
+            request_limit=assignment.request_limit,
+            holdings=self._holdings,
+            modules=self._modules,
+            on_abort=lambda: None,
+        )
+
+    def _flush(self) -> None:
+        if isinstance(self._channel, BufferedChannel) and context.role is not Role.CHILD:
+            ending.flush(self._channel)
 
 
-def _import(launch: Launch) -> Application:
-    return from_target(launch.target, is_factory=launch.kind == "factory")
-
-
-def _start_over(importer: Importer, environ: dict[str, str]) -> NoReturn:
-    """uvicorn imports an app inside its loop. Only the failure shows that this one needs that."""
-    order_file = memory_file("rollcluster-order")
-    os.set_inheritable(order_file, True)
-    os.write(order_file, encode(importer.order))
-    environ[BOOT_VARIABLE] = f"{wire.VERSION}:{importer.keep_channel_for_exec()}:{order_file}"
-    os.chdir(importer.order.launch.directory)
-    os.execve(sys.executable, sys.orig_argv, environ)
-
-
-def _read_order(fd: int) -> Import:
-    with open(fd, "rb") as file:
-        file.seek(0)
-        return msgspec.msgpack.decode(file.read(), type=Import)
-
-
-def _import_inside_loop(launch: Launch, settings: Settings) -> Application:
-    async def load() -> Application:
-        return _import(launch)
-
-    return choose_loop(settings).run_until_complete(load())
-
-
-def _read_program(launch: Launch) -> Callable[[], object]:
-    """A script is read before the first checkpoint, since it is not imported like a module."""
-    sys.argv[:] = [launch.target, *launch.arguments]
-    if launch.kind == "module":
-        return lambda: runpy.run_module(launch.target, run_name="__main__", alter_sys=True)
-    code = compile(Path(launch.target).read_bytes(), launch.target, "exec", dont_inherit=True)
-    script = sys.modules["__main__"] = ModuleType("__main__")
-    script.__file__ = launch.target
-    return lambda: exec(code, vars(script))
+def _pools(app: Application, settings: Settings) -> dict[str, int]:
+    """In the order of rolling: services first, so that new handlers find their new tasks."""
+    pools = {}
+    for name, service in settings.services.items():
+        Tasks(name, service)  # imports it
+        pools[SERVICE + name] = (service.workers or usable_cpus()) if service.autostart else 0
+    if app.serves_http or app.function:
+        pools[WEB] = settings.workers or usable_cpus()
+    pools |= {SINGLETON + name: 1 for name in hooks.singletons}
+    if not pools:
+        raise ConfigError(
+            "there is nothing to run; give an app, a function, a service or a singleton"
+        )
+    return pools
 
 
 if __name__ == "__main__":

@@ -1,79 +1,71 @@
-"""A template at work: it forks a worker for each assignment, and reports their exits.
-
-It starts no thread and keeps no connection but its channel, so that its forks are clean.
-"""
+"""A template at work: it forks a process whenever the master asks for one."""
 
 import os
-import select
 import signal
+import socket
+import time
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
 from rollcluster.common import process
-from rollcluster.runner.heap import heap, is_file
 from rollcluster.wire import template as wire
+from rollcluster.wire.base import Message
 from rollcluster.wire.channel import Channel, close_all
+from rollcluster.wire.messages import Failed, to_worker
 
-Assignment = tuple[wire.Assign, Sequence[int]]
+_ADOPTION_POLL = 0.0002
+
+
+def fork_on_request(channel: Channel, report: Message) -> tuple[wire.Fork, Sequence[int]]:
+    """Send the report, and obey the master until it lets go. Returns only in a new process."""
+    # The master's signals reach us too, and the app's handlers are for its workers.
+    handlers = {
+        number: signal.signal(number, lambda *_: None) for number in process.MASTERS_SIGNALS
+    }
+    with suppress(EOFError, ConnectionError):
+        channel.send(report)
+        while True:
+            order, fds = channel.receive()
+            if _fork_for_the_master(fds[0]):
+                for number, handler in handlers.items():
+                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
+                return order, fds
+            close_all(fds)
+    process.flush_output()
+    os._exit(0)  # a preloaded app's exit handlers are for its workers, which may still be draining
 
 
 def fork() -> int:
-    with warnings.catch_warnings():  # Python warns of threads, which we have judged already
+    with warnings.catch_warnings():  # of threads, which `preloading` has named already
         warnings.simplefilter("ignore", DeprecationWarning)
         return os.fork()
 
 
-def prepare_to_fork() -> None:
-    heap.freeze()  # the collector would otherwise write to, and so copy, every shared page
+def _fork_for_the_master(channel_fd: int) -> bool:
+    """Fork twice, so that the master adopts the new process. True in that one.
+
+    Apps reload or stop their server by signalling `os.getppid()`.
+    """
     process.flush_output()
-    for each in heap.unfinished():
-        if is_file(type(each)):  # each fork would write again what is still in its buffer
-            with suppress(OSError, ValueError):
-                each.flush()
+    if (middle := _try_to_fork(channel_fd)) != 0:
+        if middle:
+            with suppress(ChildProcessError):  # the app ignores SIGCHLD
+                os.waitpid(middle, 0)
+        return False
+    middle = os.getpid()
+    if _try_to_fork(channel_fd) != 0:
+        os._exit(0)
+    while os.getppid() == middle:
+        time.sleep(_ADOPTION_POLL)
+    return True
 
 
-def fork_workers(channel: Channel) -> Assignment:
-    """Returns only in a new worker. Raises EOFError or ConnectionError once the master lets go."""
-    children: dict[int, int] = {}
-    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    # The master's signals reach us too, and the app's handlers are for its workers.
-    handlers = {
-        number: signal.signal(number, lambda *_: None)
-        for number in (signal.SIGCHLD, *process.MASTERS_SIGNALS)
-    }
-    wakeup_fd = signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    poller = select.poll()
-    for fd in woken, channel.fileno():
-        poller.register(fd, select.POLLIN)
-    while True:
-        while channel.inbox:
-            assignment, fds = channel.pop()
-            try:
-                pid = fork()
-            except OSError as error:
-                channel.send(wire.ForkFailed(assignment.key, error.strerror or str(error)))
-            else:
-                if pid == 0:
-                    signal.set_wakeup_fd(wakeup_fd)
-                    for number, handler in handlers.items():
-                        signal.signal(number, signal.SIG_DFL if handler is None else handler)
-                    close_all([woken, wake])
-                    return assignment, fds
-                children[pid] = assignment.key
-            close_all(fds)
-        poller.poll()
-        with suppress(BlockingIOError):
-            os.read(woken, 4096)
-        _report_exits(channel, children)
-        channel.fill()
-
-
-def _report_exits(channel: Channel, children: dict[int, int]) -> None:
-    for pid, key in list(children.items()):
-        # Report first and reap second: if we die in between, the master inherits the zombie.
-        if status := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            code = status.si_status if status.si_code == os.CLD_EXITED else -status.si_status
-            channel.send(wire.ChildExited(key, code))
-            os.waitpid(pid, 0)
-            del children[pid]
+def _try_to_fork(channel_fd: int) -> int | None:
+    """A failure is told on the channel that the new process would have had."""
+    try:
+        return fork()
+    except OSError as error:
+        with suppress(OSError), socket.socket(fileno=os.dup(channel_fd)) as sock:
+            Channel(sock, to_worker).send(Failed(f"cannot fork a worker: {error.strerror}", "", 1))
+        return None

@@ -4,14 +4,18 @@ from typing import Any, Literal
 
 import msgspec
 
+from rollcluster.common.activity import FailedRequest
 from rollcluster.wire.base import Message
 
 WEB = "web"
 BEFORE_RELEASE = "before_release"
+IMPORTING = "importing"  # the pool of a process that has no slot yet
 SINGLETON = "singleton:"
 SERVICE = "service:"
 
 Interface = Literal["asgi", "wsgi"]
+# Of a failure: the code or the settings; an address in use; the lack of an event loop.
+Cause = Literal["code", "address", "loop", "unknown"]
 
 
 # Master and worker
@@ -21,14 +25,34 @@ class Started(Message):
     pid: int
 
 
+class Assign(Message):
+    """Take this slot, once the import has ended.
+
+    Carries the activity file, and for a web worker the shared queue and the listeners.
+    """
+
+    pool: str
+    index: int
+    request_limit: int = 0
+
+
 class Ready(Message):
     interface: Interface | None
+    holds: tuple[str, ...]  # the exclusive locks and ports that it has, in words
+    sources: dict[str, str]  # the paths of the app's own modules that it read, with their names
+
+
+class Holding(Message):
+    """It has let go of some of what it held at first."""
+
+    holds: tuple[str, ...]
 
 
 class Failed(Message):
     reason: str
     traceback: str
     exit_code: int
+    cause: Cause = "unknown"
 
 
 class Accept(Message):
@@ -41,6 +65,8 @@ class Park(Message):
 
 class Drain(Message):
     """Park, tell the app, and exit once its requests are answered."""
+
+    is_awaited: bool = False  # its successor waits for its exit, so it does not wait for streams
 
 
 class Stop(Message):
@@ -65,12 +91,17 @@ class StatusReport(Message):
     waiting: int = 0  # connections with a request that no thread is free for
     blocked: bool = False
     lingering: bool = False  # past the grace period, with good reason
+    failures: tuple[FailedRequest, ...] = ()  # since the last report
 
 
 class NeedsRecycling(Message):
     """Asks for a successor."""
 
     reason: str
+
+
+class LimitReached(Message):
+    """It has begun its last request, and takes no more."""
 
 
 class Logged(Message):
@@ -133,15 +164,17 @@ class Steered(Message):
     body: dict[str, Any]
 
 
-to_worker = msgspec.msgpack.Decoder(Accept | Park | Drain | Stop | Shed | Offer | Taken)
-from_worker = msgspec.msgpack.Decoder(
+to_worker = msgspec.msgpack.Decoder(Assign | Accept | Park | Drain | Stop | Shed | Offer | Taken)
+WorkerReport = (
     Started
     | Ready
+    | Holding
     | Failed
     | Withdrawn
     | Finishing
     | StatusReport
     | NeedsRecycling
+    | LimitReached
     | Logged
     | Offer
     | Taken

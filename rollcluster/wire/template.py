@@ -6,7 +6,7 @@ import msgspec
 
 from rollcluster.settings import FixedSettings, Settings
 from rollcluster.wire.base import Message
-from rollcluster.wire.messages import Failed, Interface, Logged
+from rollcluster.wire.messages import Failed, Interface, Logged, WorkerReport
 
 BOOT_VARIABLE = "_ROLLCLUSTER_BOOT"  # "WIRE_VERSION:FD"; the template removes it at once
 
@@ -27,51 +27,61 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     given: dict[str, Any]
     started_ns: int
 
+    @property
+    def is_program(self) -> bool:
+        """Whether it calls `start()`, and so has settings that only running it can tell."""
+        return self.kind in ("script", "module")
 
-class Import(Message):
+
+class KeptModule(msgspec.Struct, frozen=True, array_like=True):
+    name: str
+    packed: bytes  # its source, by zlib
+
+
+KeptModules = dict[str, KeptModule]  # by path; those that the disk no longer has as they were
+
+
+class Configure(Message):
     launch: Launch
     generation: int
+    release: str
     cluster: str
     address: str
     files: dict[str, str | None]
     likely_interface: Interface | None
     fixed: FixedSettings  # the master's, which hold whatever the release's files say
+    preload: bool | None  # if not as the settings say
+    in_loop: bool  # import the app inside an event loop
+    kept: KeptModules
+    source_directories: list[str]  # where earlier releases had modules
+
+
+class Configured(Message):
+    """The template can fork, and each fork will import the app."""
 
 
 class Imported(Message):
-    """The process that was started may stay on as a worker, and leave its channel to a fork."""
+    """From a worker, or from a template that preloads."""
 
-    pid: int  # the template's: a child of the master, in the started process's group
     settings: Settings
     files: dict[str, str | None]
     pools: dict[str, int]
     serves_http: bool
     has_before_release: bool
-    forks: bool  # if not, it becomes the first worker that it is assigned
     warnings: list[str]  # for the log and the rollout's steps
     notes: list[str]  # for the log
-    sources: list[str]  # the app's own files that the import loaded
+    sources: dict[str, str]  # the paths of the app's own modules, with their names
     revision: str | None  # ROLLCLUSTER_RELEASE, which an env file may set
 
 
-class Assign(Message):
-    """Become this worker, or fork it. Carries its channel, crash file, activity file, listeners."""
+class Fork(Message):
+    """Make a new worker. Carries its channel and its crash file."""
 
-    key: int
-    pool: str
-    index: int
-    generation: int = 0  # if not the template's own, as in a rollback
-
-
-class ForkFailed(Message):
-    key: int
-    reason: str
+    generation: int  # not the template's own, in a rollback
+    in_loop: bool
+    kept: KeptModules
 
 
-class ChildExited(Message):
-    key: int
-    code: int
-
-
-to_template = msgspec.msgpack.Decoder(Import | Assign)
-from_template = msgspec.msgpack.Decoder(Imported | Failed | ForkFailed | ChildExited | Logged)
+to_template = msgspec.msgpack.Decoder(Configure | Fork)
+from_template = msgspec.msgpack.Decoder(Configured | Imported | Failed | Logged)
+from_worker = msgspec.msgpack.Decoder(WorkerReport | Imported)

@@ -6,8 +6,8 @@ from scripts.benchmarks import publish
 from scripts.benchmarks.sheet import Sheet
 
 SECTIONS = [
-    "reloads", "apps", "soak", "cache", "throughput", "clients", "overheads", "operating", "tasks",
-    "fleet", "scale",
+    "reloads", "apps", "soak", "cache", "throughput", "clients", "mixed", "overheads",
+    "operating", "tasks", "fleet", "scale",
 ]  # fmt: skip
 # The package `apps` holds what the other sections serve.
 MODULES = {"apps": "real_apps"}

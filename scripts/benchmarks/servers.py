@@ -17,7 +17,6 @@ _GUNICORN = "gunicorn {app} -w {workers} -b 127.0.0.1:{port} --keep-alive 75 --l
 _ROLLCLUSTER = "rollcluster run {app} -w {workers} --port {port}"
 COMMANDS = {
     "rollcluster": _ROLLCLUSTER,
-    "rollcluster granian": f"{_ROLLCLUSTER} --engine granian",
     "gunicorn": f"{_GUNICORN} -k gthread",
     "gunicorn sync": _GUNICORN,
     "uvicorn": (

@@ -15,7 +15,7 @@ from tests.support.site import Connection, UnixConnection, free_port, until
 START = "rollcluster.start({}, bind='127.0.0.1:0', workers={})"
 
 
-def test_a_script_keeps_its_pid_sheds_its_memory_and_runs_again_for_each_release(site):
+def test_a_script_keeps_its_pid_sheds_its_memory_and_runs_again_in_each_worker(site):
     site.deploy()
     script = f"""
         import sys, probe, rollcluster
@@ -37,8 +37,8 @@ def test_a_script_keeps_its_pid_sheds_its_memory_and_runs_again_for_each_release
     assert cluster.eval("asyncio.get_running_loop().is_running(), sys.flags.utf8_mode") == [True, 1]
     assert site.cli("stop").stdout == "stopped\n"
     assert cluster.wait() == 0
-    assert site.notes("above") == ["['-m', 'argument']"] * 3  # twice at the first start
-    assert not site.notes("below")
+    assert site.notes("above") == ["['-m', 'argument']"] * 5  # once at first, and in each worker
+    assert len(site.notes("below")) == 4
     assert "WARNING" not in cluster.log
 
 

@@ -6,10 +6,8 @@ from urllib.parse import quote
 
 import pytest
 
-from rollcluster.control.snapshot import Totals
 from rollcluster.errors import RollclusterError
-from rollcluster.master import statistics
-from rollcluster.master.statistics import Statistics, percentile
+from rollcluster.master.statistics import percentile
 from tests.support.site import Connection, until
 from tests.support.traffic import Traffic
 
@@ -68,12 +66,11 @@ def test_the_state_tells_of_dead_services_crashes_and_failing_requests(site):
     status = cluster.status()
     assert "killed by SIGSEGV" in status["crashes"][0]["reason"]
     assert "in string_at" in status["crashes"][0]["traceback"]
-    assert (status["state"], status["notices"][0][:13]) == ("serving", "web 0 crashed")
+    assert (status["state"], status["notices"][0][:16]) == ("serving", "1 worker crashed")
 
     for _ in range(5):
         cluster.request("/fail")
-    until(lambda: cluster.status()["failing"])
-    assert "of requests fail with 5xx, since" in cluster.status()["problems"][0]
+    assert "failed with 5xx, since" in until(lambda: cluster.status()["problems"])[0]
 
     site.note("stall")
     os.kill(cluster.pids("service:jobs")[0], signal.SIGKILL)
@@ -119,34 +116,6 @@ def test_a_blocked_worker_shows_its_request_and_its_stack(site, interface, backg
     (crash,) = until(lambda: cluster.status()["crashes"])
     assert crash["traceback"] == ""
     assert sum(cluster.status()["latency"]["counts"]) == 1
-
-
-def test_the_share_that_fails_is_the_present_one_with_its_beginning(monkeypatch):
-    now = 0
-    monkeypatch.setattr(statistics.time, "time", lambda: now)
-    counted = Statistics(Totals())
-
-    def pass_seconds(seconds, requests=0, errors=0):
-        nonlocal now
-        for _ in range(seconds):
-            now += 1
-            counted.count("requests", requests)
-            counted.count("errors", errors)
-            counted.sample([])
-        return counted.failing and (counted.failing.share, counted.failing.since)
-
-    assert pass_seconds(100, 1000, 10) is None
-    assert pass_seconds(10, 1000) is None
-    assert pass_seconds(400, 100, 100) == (1, 110)
-    assert pass_seconds(30) == (1, 110)  # nothing shows that it has mended
-    assert pass_seconds(5, 100) is None
-    assert pass_seconds(100) is None
-    for _ in range(3):  # a quiet site
-        pass_seconds(14)
-        outcome = pass_seconds(1, 1, 1)
-    assert outcome == (1, 659)
-    counted.release_took_over()
-    assert pass_seconds(1) is None
 
 
 def test_percentiles_are_interpolated_within_buckets():

@@ -55,7 +55,7 @@ def test_a_fork_that_fails_costs_neither_the_template_nor_the_service(site):
         os.fork = fork
         """,
     )
-    cluster = site.run("wsgi")
+    cluster = site.run("wsgi", "--preload")
     templates = cluster.status()["templates"]
     site.note("full")
     os.kill(cluster.pids()[0], signal.SIGKILL)

@@ -51,25 +51,26 @@ def test_every_trigger_rolls_to_the_code_on_disk(site, interface):
 def test_the_command_shows_progress(site):
     site.run("wsgi")
     lines = site.cli("reload").stdout.splitlines()
-    assert lines[:3] == [
+    assert lines[:4] == [
         "importing generation 2",
+        "starting web 0, web 1",
         "web 0 runs generation 2",
         "web 1 runs generation 2",
     ]
-    assert lines[3].startswith("reload complete in")
+    assert lines[4].startswith("reload complete in")
     assert json.loads(site.cli("reload", "--json").stdout)["state"] == "complete"
 
 
-def test_a_release_is_imported_once_and_the_factory_runs_in_each_worker(site):
+def test_a_preloaded_release_is_imported_once_and_the_factory_runs_in_each_worker(site):
     site.deploy(
         1, "note('imports'); in_factory = lambda: note('ids', (worker.generation, worker.id))"
     )
-    cluster = site.run("wsgi", workers=4)
+    cluster = site.run("wsgi", "--preload", workers=4)
     os.kill(cluster.pids()[2], signal.SIGKILL)
     until(lambda: len(site.notes("ids")) == 5)
     cluster.reload()
     assert len(site.notes("imports")) == 2
-    assert site.notes("ids")[4:] == ["(1, 2)", "(2, 0)", "(2, 1)", "(2, 2)", "(2, 3)"]
+    assert sorted(site.notes("ids")[4:]) == ["(1, 2)", "(2, 0)", "(2, 1)", "(2, 2)", "(2, 3)"]
 
 
 def test_the_only_worker_serves_until_its_successor_is_ready(site, interface):
@@ -133,14 +134,45 @@ def test_a_hangup_to_the_process_group_disturbs_no_request(site, interface, back
     assert cluster.log.count("reload requested") == 1
 
 
-def test_a_drained_worker_runs_its_shutdown_at_a_lower_priority(site):
-    wait = "while os.nice(0) == NICENESS: time.sleep(0.01)"
-    site.deploy(1, f"NICENESS = os.nice(0)\n@rollcluster.on_worker_stop\ndef wait():\n  {wait}")
-    cluster = site.run("wsgi", workers=1)
-    (old,) = cluster.pids()
+def test_successors_import_together_and_old_workers_stay_until_the_last_one_serves(site):
+    cluster = site.run("wsgi", workers=3)
+    old = cluster.pids()
+    site.deploy(
+        2,
+        """
+        meet("imports", 3)
+        def in_factory():
+            meet("startups", 3)
+            if worker.id == 2:
+                wait_for_note("go")
+                raise KeyError
+        """,
+    )
+    generation = cluster.begin_reload()
+    until(lambda: cluster.pids(state="parked") == old[:2])
+    site.note("go")
+    assert cluster.outcome(generation)["reason"] == "KeyError"
+    assert cluster.pids() == old
+
+
+def test_files_that_change_during_the_import_fail_the_rollout(site):
+    cluster = site.run("wsgi")
+    site.deploy(2, "note('importing'); wait_for_note('go')")
+    generation = cluster.begin_reload()
+    until(lambda: site.notes("importing"))
+    site.deploy(3)
+    site.note("go")
+    assert "release.py changed during the import" in cluster.outcome(generation)["reason"]
+    assert cluster.get()["version"] == 1
     cluster.reload()
-    until(lambda: not is_alive(old), timeout=20)
-    assert cluster.eval("os.nice(0) - NICENESS") == 0
+    assert cluster.get()["version"] == 3
+
+
+def test_a_module_that_the_app_writes_at_each_import_does_not_stop_a_reload(site):
+    site.deploy(1, "open('stamp.py', 'w').write(f'AT = {time.time()}'); import stamp")
+    cluster = site.run("wsgi", workers=1)
+    cluster.reload()
+    cluster.reload()
 
 
 def test_queued_connections_are_answered_across_a_reload(site, background):

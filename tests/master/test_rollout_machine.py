@@ -2,14 +2,15 @@
 
 from collections import Counter
 
-from hypothesis import settings
+import pytest
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from rollcluster.master.rollout import events as e
 from rollcluster.master.rollout.canary import Tally, verdict
 from rollcluster.master.rollout.machine import Machine
-from rollcluster.master.rollout.slots import MAX_DELAY, Order, Slot
+from rollcluster.master.rollout.slots import MAX_DELAY, Order
 
 OOPS = e.Failure("oops")
 SINGLETON = "singleton:clock"
@@ -28,13 +29,19 @@ class World:
         self.loading = []
         self.requested = set()
         self.outcomes = {}
+        self.elects = False  # whether each web worker tries for one lock as it starts
+        self.holder = None
+        self.spent = set()
 
     def step(self, event):
         if isinstance(event, e.WorkerExited):
             self.states.pop(event.key, None)
+            self.holder = None if self.holder == event.key else self.holder
             self.due = [due for due in self.due if getattr(due, "key", None) != event.key]
         elif isinstance(event, e.WorkerReady) and self.states.get(event.key) == "boot":
             self.states[event.key] = "ready"
+            if self.holder == event.key:
+                self.step(e.WorkerHolds(event.key, ("the lock",)))
         self.sent.append(event)
         actions = self.machine.step(event, self.now)
         for action in actions:
@@ -58,6 +65,8 @@ class World:
             assert before is None
             assert self.outcomes.get(worker.generation) is None, "a failed release was started"
             self.due.append(e.WorkerReady(key))
+            if self.elects and self.holder is None and not worker.slot.exclusive:
+                self.holder = key
         elif verb == "accept":
             assert before in ("ready", "park")
         elif verb == "kill":
@@ -67,7 +76,8 @@ class World:
             assert before in ("ready", "accept", "park")
             if (
                 before == "accept"
-                and not worker.slot.exclusive
+                and not worker.is_awaited
+                and key not in self.spent
                 and not self.machine.is_pausing
                 and worker.slot in self.machine.goal()
             ):
@@ -84,10 +94,9 @@ class World:
         self.requested.add(self.machine.next_generation)
         self.step(e.ReloadRequested())
 
-    def load(self, workers=2, template=True, singleton=False, **gates):
+    def load(self, workers=2, singleton=False, **gates):
         generation = self.loading.pop(0)
         sizes = {"web": workers} | ({SINGLETON: 1} if singleton else {})
-        self.step(e.TemplateChanged(generation, template))
         self.step(e.Loaded(e.Plan(generation, sizes, **gates)))
 
     def replace_machine(self):
@@ -114,8 +123,9 @@ class World:
         raise AssertionError("the machine never came to rest")
 
     @classmethod
-    def serving(cls, **plan):
+    def serving(cls, elects=False, **plan):
         world = cls()
+        world.elects = elects
         world.reload()
         world.load(**plan)
         world.settle()
@@ -125,7 +135,8 @@ class World:
 PLANS = st.fixed_dictionaries(
     {
         "workers": st.integers(1, 4),
-        "template": st.booleans(),
+        "together": st.booleans(),
+        "stop_first": st.sampled_from([False, False, False, True]),
         "singleton": st.booleans(),
         "pause": st.sampled_from([0, 0, 1]),
         "canary": st.sampled_from([0, 0, 2]),
@@ -135,9 +146,9 @@ CHOICES = st.integers(0, 1000)
 
 
 class Rollouts(RuleBasedStateMachine):
-    @initialize(plan=PLANS)
-    def start(self, plan):
-        self.world = World.serving(**plan)
+    @initialize(plan=PLANS, elects=st.booleans())
+    def start(self, plan, elects):
+        self.world = World.serving(elects, **plan)
 
     @rule(plan=PLANS, fails=st.sampled_from([False, False, False, True]))
     def reload_or_finish_loading(self, plan, fails):
@@ -160,19 +171,23 @@ class Rollouts(RuleBasedStateMachine):
         if isinstance(event, e.WorkerReady | e.WorkerExited | e.Loaded | e.LoadFailed):
             self.world.step(event)
 
-    @rule(choice=CHOICES, recycled=st.booleans())
-    def a_worker_crashes_or_is_recycled(self, choice, recycled):
+    @rule(choice=CHOICES, fate=st.sampled_from(["crash", "recycle", "near limit", "limit"]))
+    def a_worker_crashes_or_is_recycled(self, choice, fate):
         if keys := list(self.world.states):
             key = keys[choice % len(keys)]
-            self.world.step(e.RecycleRequested(key) if recycled else e.WorkerExited(key, OOPS))
+            if fate == "crash":
+                self.world.step(e.WorkerExited(key, OOPS))
+            elif fate == "limit":
+                self.world.spent.add(key)
+                self.world.step(e.WorkerReachedLimit(key))
+            else:
+                self.world.step(e.RecycleRequested(key, is_near_limit=fate == "near limit"))
 
-    @rule(act=st.sampled_from(["reload", "reset", "scale", "template"]), size=st.integers(1, 5))
+    @rule(act=st.sampled_from(["reload", "reset", "scale"]), size=st.integers(1, 5))
     def something_else_happens(self, act, size):
         world = self.world
         if act == "reload":
             world.reload()
-        elif act == "template":
-            world.step(e.TemplateChanged(world.machine.current.generation, bool(size % 2)))
         else:
             world.step(e.ResetRequested() if act == "reset" else e.ScaleRequested("web", size))
 
@@ -217,22 +232,91 @@ TestRollouts = Rollouts.TestCase
 TestRollouts.settings = settings(max_examples=300, stateful_step_count=60)
 
 
+def orders(actions):
+    return [(a.verb, a.worker.slot.number) for a in actions if isinstance(a, Order)]
+
+
 def test_a_late_ready_report_never_drains_the_old_worker():
     world = World.serving()
     world.reload()
     world.load()
-    (late,) = world.due
+    late = world.due[0]
     world.step(e.ResetRequested())
     assert world.step(late) == []
 
 
-def test_the_next_slot_waits_until_the_predecessor_has_stopped_accepting():
+def test_successors_start_together_and_old_workers_stay_until_the_last_one_serves():
     world = World.serving()
     world.reload()
     world.load()
-    assert [order.verb for order in world.step(world.due.pop())] == ["accept", "drain"]
-    boot = world.step(world.due.pop(0))[-1]
-    assert (boot.verb, boot.worker.slot) == ("boot", Slot("web", 1))
+    first, second = world.due
+    assert orders(world.step(second)) == []
+    assert orders(world.step(first)) == [("accept", 0), ("park", 0)]
+    assert orders(world.step(world.due.pop())) == [("accept", 1), ("park", 1)]
+    assert orders(world.step(world.due.pop())) == [("drain", 0), ("drain", 1)]
+
+
+def test_where_memory_is_short_each_worker_exits_before_the_next_successor_starts():
+    world = World.serving()
+    world.reload()
+    world.load(together=False)
+    (ready,) = world.due
+    world.due.clear()
+    assert orders(world.step(ready)) == [("accept", 0), ("drain", 0)]
+    withdrew, exited = world.due
+    assert orders(world.step(withdrew)) == []
+    assert orders(world.step(exited)) == [("boot", 1)]
+
+
+def test_only_the_canary_starts_until_it_has_passed():
+    world = World.serving(workers=3)
+    world.reload()
+    world.load(workers=3, canary=5)
+    while world.due:
+        world.step(world.due.pop(0))
+    assert len(world.states) == 4
+    world.now += 5
+    assert orders(world.step(e.TimePassed())) == [("boot", 1), ("boot", 2)]
+
+
+@given(workers=st.integers(1, 4), together=st.booleans(), seed=st.randoms(use_true_random=True))
+def test_an_elected_worker_has_an_elected_successor_after_reloads_and_recycles(
+    workers, together, seed
+):
+    world = World.serving(elects=True, workers=workers)
+    for _ in range(4):
+        key = seed.choice(list(world.states))
+        change = seed.choice(["reload", "recycle", "limit"])
+        if change == "reload":
+            world.reload()
+            world.load(workers=workers, together=together)
+        else:
+            world.step(e.RecycleRequested(key, is_near_limit=change == "limit"))
+        if change == "limit":
+            world.spent.add(key)
+            world.step(e.WorkerReachedLimit(key))
+        while world.due:
+            world.step(world.due.pop(seed.randrange(len(world.due))))
+            if workers > 1 and change != "limit":
+                assert sum(world.accepting().values()) >= workers - 1
+        world.settle()
+        assert world.states[world.holder] == "accept"
+        assert not any(world.outcomes.values())
+
+
+@pytest.mark.parametrize(("cause", "stops"), [("unknown", True), ("code", False)])
+def test_a_sole_holder_stops_first_only_if_the_import_may_have_failed_on_its_lock(cause, stops):
+    world = World.serving(elects=True, workers=1)
+    world.reload()
+    failure = e.Failure("oops", cause=cause)
+    actions = world.step(e.LoadFailed(world.loading.pop(), failure))
+    assert orders(actions) == [("drain", 0)] * stops
+    while world.due:
+        assert not world.loading
+        world.step(world.due.pop(0))
+    if stops:
+        assert orders(world.step(e.LoadFailed(world.loading.pop(), failure))) == [("boot", 0)]
+    assert world.outcomes[2] == failure
 
 
 def test_streams_that_never_end_bound_the_number_of_draining_workers():

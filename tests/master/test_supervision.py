@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 
 import psutil
 import pytest
@@ -49,7 +50,7 @@ def test_a_crash_loop_backs_off_shows_in_status_and_ends_with_a_reload(site):
     assert "AssertionError" in report
     site.deploy(2)
     cluster.reload()
-    assert cluster.status()["state"] == "serving"
+    assert cluster.status()["at_strength"]
     assert cluster.get()["version"] == 2
 
 
@@ -58,8 +59,7 @@ def test_files_broken_in_place_harm_no_other_worker(site, preload):
     victim, survivor = cluster.pids()
     site.deploy(2, "def broken(:")
     os.kill(victim, signal.SIGKILL)
-    has_template = "auto" in preload
-    until(replaced(cluster, [victim]) if has_template else lambda: cluster.status()["problems"])
+    until(replaced(cluster, [victim]))
     assert survivor in cluster.pids()
     assert {each.get()["version"] for each in cluster.each_worker()} == {1}
 
@@ -99,9 +99,25 @@ def test_recycling_loses_nothing(site, interface, limit):
     cluster = site.run(interface, limit)
     with Traffic(cluster.port) as traffic:
         cluster.wait_for_log("recycling worker", 6)
-        assert len(cluster.workers()) == 2
+        until(lambda: len(cluster.workers()) == 2)
     traffic.assert_lossless(site)
     assert traffic.closes == 0
+
+
+def test_max_requests_is_a_limit(site, interface):
+    cluster = site.run(interface, "--max-requests=2", workers=1)
+    with cluster.connect() as kept:
+        pids = [kept.get()["pid"] for _ in range(4)] + [cluster.get()["pid"] for _ in range(4)]
+    assert max(Counter(pids).values()) == 2
+
+
+def test_a_successor_starts_before_the_limit_of_requests_is_reached(site):
+    site.deploy(1, "time.sleep(1)")
+    cluster = site.run("wsgi", "--max-requests=300", workers=1)
+    (old,), answered = cluster.pids(), 0
+    while cluster.get("/sleep?s=0.02")["pid"] == old:
+        answered += 1
+    assert 50 < answered < 300
 
 
 def test_workers_that_outgrow_max_memory_are_replaced_one_at_a_time(site, interface, background):

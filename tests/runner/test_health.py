@@ -26,7 +26,7 @@ DJANGO = """
 """
 
 
-def test_a_site_that_insists_on_https_is_warmed_and_checked_uncounted(site, interface, engine):
+def test_a_site_that_insists_on_https_is_warmed_and_checked_uncounted(site, interface):
     site.deploy()
     site.write("shop.py", DJANGO.format(interface))
     flags = "--warm-up=/200?a=1", "--warm-up=/404", "--health-path=/204"

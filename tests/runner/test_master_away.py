@@ -10,6 +10,7 @@ from rollcluster.runner import outbox
 from rollcluster.runner.outbox import BufferedChannel
 from rollcluster.wire import messages as wire
 from rollcluster.wire.channel import Channel
+from rollcluster.wire.template import from_worker
 from tests.support.site import until
 
 
@@ -19,7 +20,7 @@ def line(text):
 
 def channels():
     ours, theirs = socket.socketpair()
-    return BufferedChannel(ours, wire.to_worker), Channel(theirs, wire.from_worker)
+    return BufferedChannel(ours, wire.to_worker), Channel(theirs, from_worker)
 
 
 def test_a_silent_master_costs_only_log_lines_and_is_told_how_many(monkeypatch):
@@ -50,7 +51,7 @@ def test_a_master_that_reads_gets_every_line(monkeypatch, background):
     assert reading.result() == texts
 
 
-def test_requests_go_on_while_the_master_or_the_whole_host_is_frozen(site, engine, background):
+def test_requests_go_on_while_the_master_or_the_whole_host_is_frozen(site, background):
     cluster = site.run("wsgi", "--access-log", "--timeout=2", workers=1)
     (pid,) = cluster.pids()
     cluster.signal(signal.SIGSTOP)

@@ -22,8 +22,9 @@ PROGRAM = """
             note(f"events-{worker.pool}", name)
 
     class Batch:
-        def __del__(self):
-            event("destructor")
+        def __del__(self, write=os.write):  # by now, Python has no `open` and no modules
+            if self.fd:
+                write(self.fd, b"destructor\\n")
 
     def outlive_main():
         threading.main_thread().join()
@@ -35,6 +36,7 @@ PROGRAM = """
         sys.exit(0)
 
     batch = Batch()
+    batch.fd = None
     atexit.register(event, "atexit")
     signal.signal(signal.SIGTERM, on_sigterm)
     rollcluster.on_worker_stop(lambda: event("stop hook"))
@@ -42,6 +44,8 @@ PROGRAM = """
     @rollcluster.on_worker_start
     def begin():
         global packed
+        events = os.path.join(os.environ["NOTES"], f"events-{worker.pool}")
+        batch.fd = os.open(events, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         threading.Thread(target=outlive_main).start()
         audit.write(f"{worker.pool}\\n")
         packed = gzip.open(f"{worker.pool}.gz", "wt")
@@ -58,7 +62,7 @@ def assert_ended_as_programs(site, *pools):
     assert sorted((site.path / "audit.log").read_text().split()) == sorted(["import", *pools])
 
 
-def test_on_every_engine(site, interface, engine, background):
+def test_on_every_engine(site, interface, background):
     site.deploy(1, PROGRAM)
     cluster = site.run(interface, "--preload=always", workers=1)
     with cluster.connect() as connection:
@@ -73,7 +77,7 @@ def test_on_every_engine(site, interface, engine, background):
     assert_ended_as_programs(site, "web")
 
 
-def test_in_the_other_pools_under_start_and_the_script_does_not_run_on(site):
+def test_in_the_other_pools_under_start_and_the_scripts_finally_runs_in_each(site):
     site.deploy(1, PROGRAM)
     site.write("work.py", "import rollcluster\n@rollcluster.task\ndef nothing(_): pass")
     cluster = site.script(
@@ -101,7 +105,7 @@ def test_in_the_other_pools_under_start_and_the_script_does_not_run_on(site):
     audit = site.path / "audit.log"
     audit.write_text("import\n" + audit.read_text().replace("import\n", ""))  # it runs twice
     assert_ended_as_programs(site, "web", "singleton:job", "service:work")
-    assert not site.notes("ran on")
+    assert len(site.notes("ran on")) == 3
 
 
 def test_a_function_that_sets_a_sigterm_handler_is_told_by_it_and_a_thread_is_bounded(site):
@@ -188,7 +192,7 @@ STARLETTE = """
     ("words", "at_import", "in_factory", "calls"),
     [
         ("shop:create --factory", "", "asyncio.get_running_loop()", 1),
-        ("shop:create() --engine=granian", "", "asyncio.get_running_loop()", 2),
+        ("shop:create()", "", "asyncio.get_running_loop()", 2),
         ("shop:create()", "early = asyncio.get_event_loop()", "early", 1),
     ],
     ids=["factory", "called", "import"],

@@ -55,7 +55,7 @@ class Traffic:
         return {answer.version for answer in self.answers if answer.sent >= since}
 
     def assert_lossless(self, site):
-        assert not self.failures
+        assert not self.failures, self.failures
         handled = site.notes("requests")
         assert len(handled) == len(set(handled)) == len(self.answers)
 

@@ -1,10 +1,12 @@
-"""Workers share an import up to its last clean point, and behave as if they had not."""
+"""What workers have from their template, with `--preload` and without."""
 
 import os
-import random
 import re
 import signal
+import sys
+import sysconfig
 import threading
+import zipapp
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -14,81 +16,40 @@ import numpy
 from tests.support.site import is_alive, until
 
 
-def sharing_line(cluster):
-    (line,) = [line for line in cluster.log.splitlines() if "workers share" in line]
-    return line
+def test_a_crashed_worker_returns_to_its_release_after_the_files_were_overwritten(site, preload):
+    hook = """
+        import sys
+        from importlib.machinery import FileFinder, SourceFileLoader
 
+        class Checking(SourceFileLoader):
+            def exec_module(self, module):
+                super().exec_module(module)
+                module.CHECKED = True
 
-def deploy_in_two_parts(site, version, rest):
-    """A slow and clean library-like part, and then the rest."""
-    site.deploy(version, "import slow\nimport rest")
-    site.write("slow.py", "import time, notes\nnotes.note('slow')\ntime.sleep(0.2)")
-    site.write("rest.py", f"import os, notes\nnotes.note('rest')\n{rest}")
-
-
-def test_workers_share_the_import_up_to_a_hazard_and_each_runs_the_rest(site):
-    deploy_in_two_parts(
-        site,
-        1,
+        sys.path_importer_cache[__path__[0]] = FileFinder(__path__[0], (Checking, [".py"]))
         """
-import multiprocessing, tempfile, uuid
-from concurrent.futures import ProcessPoolExecutor
-from rollcluster import worker
-ID, AT_IMPORT = uuid.uuid4().hex, [worker.id, worker.pool]
-scratch = tempfile.TemporaryDirectory(dir=".")
-pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
-""",
+    site.write("package/__init__.py", hook)
+    site.write("package/hooked.py", "VERSION = 1")
+    removed = site.write("views.py", "VERSION = 1")
+    site.deploy(1, "import package.hooked as hooked\ndef in_factory(): import views")
+    cluster = site.run("wsgi", preload)
+    question = (
+        "release.VERSION, hooked.VERSION, hooked.CHECKED, sys.modules['views'].VERSION, "
+        "release.__file__, sys.modules['views'].__file__"
     )
-    cluster = site.run("wsgi", workers=3)
-    assert (len(site.notes("slow")), len(site.notes("rest"))) == (1, 3)
-    line = sharing_line(cluster)
-    assert "WARNING" in line
-    assert "up to release.py:8" in line
-    assert "a UUID (at rest.py:7)" in line
-    assert "--preload always" in line
-    question = "rest.ID, rest.scratch.name, rest.pool.submit(os.getppid).result(), rest.AT_IMPORT"
-    ids, folders, parents, at_import = zip(
-        *(each.eval(question) for each in cluster.each_worker()), strict=True
-    )
-    assert len(set(ids)) == len(set(folders)) == 3
-    assert list(parents) == cluster.pids()
-    assert list(at_import) == [[0, None]] * 3
-    assert cluster.stop() == 0
-    assert list(site.path.glob("tmp*")) == []
+    before = cluster.eval(question)
 
-
-def test_a_checkpoint_brings_back_the_running_release_after_its_files_have_changed(site):
-    rest = """
-import threading
-threading.Thread(target=threading.Event().wait, daemon=True, name="ticker").start()
-import package.late
-try:
-    import optional
-except ImportError:
-    optional = None
-"""
-    site.write("package/__init__.py", "")
-    late = site.write("package/late.py", "VERSION = 1")
-    deploy_in_two_parts(site, 1, rest)
-    cluster = site.run("wsgi")
-    assert "INFO" in sharing_line(cluster)
-    assert "a thread (ticker)" in sharing_line(cluster)
-
-    site.deploy(2, "def in_factory(): assert worker.id == 0")
-    site.write("rest.py", "raise RuntimeError")
-    site.write("optional.py", "")
-    late.unlink()
+    site.deploy(2, "raise RuntimeError")
+    site.write("package/hooked.py", "VERSION = 2")
+    removed.unlink()
     assert cluster.try_reload()["state"] == "failed"
-    old = cluster.pids()
-    os.kill(old[1], signal.SIGKILL)
-    until(lambda: len(set(cluster.pids()) - {old[1]}) == 2)
-    question = "release.VERSION, rest.package.late.VERSION, rest.optional, threading.active_count()"
-    answers = [each.eval(question) for each in cluster.each_worker()]
-    assert answers[0] == answers[1]
-    assert answers[0][:3] == [1, 1, None]
+    for victim in cluster.pids()[1], cluster.status()["templates"][0]["pid"], cluster.pids()[0]:
+        os.kill(victim, signal.SIGKILL)
+        until(lambda victim=victim: len(set(cluster.pids()) - {victim}) == 2)
+    assert [each.eval(question) for each in cluster.each_worker()] == [before] * 2
 
 
-def test_a_script_is_judged_alike_from_its_first_run_and_leaves_nothing_of_that_run(site):
+def test_a_script_leaves_nothing_of_its_first_run_and_may_turn_preload_on(site):
     site.deploy()
     script = """
         import os, subprocess, tempfile, time
@@ -100,9 +61,10 @@ def test_a_script_is_judged_alike_from_its_first_run_and_leaves_nothing_of_that_
         prometheus.setup("metrics")
         scratch = tempfile.TemporaryDirectory(dir=".")
         probe.SCOPE.update(ORDERS=Counter("orders", ""), render=prometheus.render, V=1)
+        probe.SCOPE.update(IMPORTER=os.getpid())
         if not rollcluster.worker.generation:
             note("helper", subprocess.Popen(["sleep", "100"]).pid)
-        rollcluster.start(probe.create_wsgi, workers=1, port=0)
+        rollcluster.start(probe.create_wsgi, workers=1, port=0, preload="auto")
         """
     cluster = site.script(script)
     assert len(list(site.path.glob("tmp*"))) == 1
@@ -112,11 +74,16 @@ def test_a_script_is_judged_alike_from_its_first_run_and_leaves_nothing_of_that_
     (old,) = cluster.pids()
     os.kill(old, signal.SIGTERM)
     until(lambda: not is_alive(old))
-    assert cluster.eval("ORDERS.inc() or V") == 1
+    assert cluster.eval("ORDERS.inc() or V, IMPORTER == os.getpid()") == [1, True]
     assert "orders_total 6.0" in cluster.eval("render().decode()")
+    assert "stops before its successor" not in cluster.log  # each has a lock of its own
+
+    site.write("main.py", script.replace('"auto"', '"always"'))
+    cluster.reload()
+    assert cluster.eval("IMPORTER") == cluster.status()["templates"][0]["pid"]
 
 
-def test_what_is_safe_is_shared_but_no_fork_repeats_a_draw_or_a_buffered_line(site):
+def test_preload_shares_the_import_and_warns_once_of_what_forks_cannot_share(site):
     site.deploy(
         1,
         """
@@ -124,69 +91,58 @@ def test_what_is_safe_is_shared_but_no_fork_repeats_a_draw_or_a_buffered_line(si
         import numpy
         note("imports")
         SECRET = secrets.token_hex()
-        own = random.Random()
-        numpy.random.random()
         numpy.ones((300, 300)) @ numpy.ones((300, 300))
+        numpy.random.random()
         logging.basicConfig(filename="app.log")
-        logging.warning("importing")
-        audit = open("audit.log", "a")
-        audit.write("once")
         statsd = socket.socket(type=socket.SOCK_DGRAM)
         cache_sync.on_change(print)
         cache_sync.add("seed", 1)
+        if VERSION > 1:
+            numpy.random.seed(7)
+            threading.Thread(target=time.sleep, args=[99], name="ticker", daemon=True).start()
+            data, database = open("probe.py"), socket.socket()
         """,
     )
-    cluster = site.run("wsgi", workers=3, env={"OPENBLAS_NUM_THREADS": "2"})
-    assert "the whole import" in sharing_line(cluster)
-    assert len(site.notes("imports")) == 1
+    cluster = site.run("wsgi", "--preload", env={"OPENBLAS_NUM_THREADS": "2"})
+    assert (len(site.notes("imports")), "WARNING" in cluster.log) == (1, False)
     draws = (
-        "SECRET, random.random(), own.random(), numpy.random.random(), "
-        "(numpy.eye(300) @ numpy.eye(300)).sum(), audit.flush()"
+        "SECRET, random.random(), numpy.random.random(), (numpy.eye(300) @ numpy.eye(300)).sum()"
     )
     columns = zip(*(each.eval(draws) for each in cluster.each_worker()), strict=True)
-    assert [len(set(column)) for column in columns] == [1, 3, 3, 3, 1, 1]
-    assert (site.path / "audit.log").read_text() == "once"
+    assert [len(set(column)) for column in columns] == [1, 2, 2, 1]
 
-
-def test_a_checkpoint_is_never_taken_inside_a_call_that_a_fork_would_break(site):
-    site.write("handlers.py", "import time; time.sleep(0.2); from logging import NullHandler")
-    site.deploy(
-        1,
-        """
-        import logging.config, uuid
-        time.sleep(0.2)
-        cache_sync.incr("imports")
-        handlers = {"null": {"class": "handlers.NullHandler"}}
-        logging.config.dictConfig({"version": 1, "handlers": handlers})  # imports under its lock
-        pipe = os.pipe()
-        """,
-    )
-    cluster = site.run("wsgi")
-    assert "a pipe" in sharing_line(cluster)
-    assert cluster.eval("cache_sync.get('imports')") == 2
-    assert "Traceback" not in cluster.log
-
-
-def test_a_chosen_seed_holds_in_every_worker(site):
-    site.deploy(1, "import numpy, random; numpy.random.seed(7); random.seed(7); import colorsys")
-    cluster = site.run("wsgi")
+    release = site.path / "release.py"
+    release.write_text(release.read_text().replace("VERSION = 1", "VERSION = 2"))
+    cluster.reload()
+    (warning,) = [line for line in cluster.log.splitlines() if "WARNING" in line]
+    assert re.search(r"a thread \(ticker\), an open file \(.*probe.py\), a socket;", warning)
     for each in cluster.each_worker():
-        drawn = each.eval("random.random(), numpy.random.random()")
-        assert drawn == [random.Random(7).random(), numpy.random.RandomState(7).random()]
+        assert each.eval("numpy.random.random()") == numpy.random.RandomState(7).random()
 
 
-def test_an_imports_traceback_shows_only_the_apps_frames(site):
-    deploy_in_two_parts(site, 1, "")
-    cluster = site.run("wsgi", workers=1)
+def test_the_log_says_when_preload_would_save_much_memory(site):
+    site.deploy(1, "model = b'x' * 300_000_000")
+    site.run("wsgi").wait_for_log("--preload can save up to")
+
+
+def test_an_imports_traceback_shows_only_the_apps_frames(site, preload):
+    cluster = site.run("wsgi", preload, workers=1)
+    site.deploy(2, "import rest")
     site.write("rest.py", "import os\nos.urandom(-1)")
     files = re.findall(r'File ".*?(\w+\.py|<.*>)"', cluster.try_reload()["traceback"])
-    assert files[:3] == ["probe.py", "release.py", "rest.py"]
+    assert files == ["probe.py", "release.py", "rest.py"]
 
 
-def test_preload_always_overrules_the_check(site):
-    site.deploy(1, "note('imports'); file = open('probe.py')")
-    site.run("wsgi", "--preload=always")
-    assert len(site.notes("imports")) == 1
+def test_a_zipapp_that_brings_its_own_packages_serves(site):
+    site.deploy()
+    packages = sysconfig.get_path("purelib")
+    main = f"import site; site.addsitedir({packages!r})\nfrom rollcluster.cli import main; main()"
+    site.write("bundle/__main__.py", main)
+    zipapp.create_archive(site.path / "bundle", site.path / "shop.pyz")
+    bare_python = os.path.realpath(sys.executable)
+    cluster = site.launch(bare_python, "shop.pyz", "run", "probe:wsgi", "-w1", "--port=0")
+    cluster.reload()
+    assert cluster.get()["generation"] == 2
 
 
 def test_with_one_thread_the_app_stays_on_the_main_thread(site):
@@ -270,7 +226,7 @@ def test_a_grpc_channel_opened_at_import_works_across_a_reload(site):
         server.stop(0).wait()
 
 
-def test_a_forked_worker_imports_nothing_more(site, interface):
+def test_a_preloaded_worker_imports_nothing_more(site, interface):
     site.deploy(1, "before = set(); os.register_at_fork(before=lambda: before.update(sys.modules))")
-    cluster = site.run(interface, workers=1)
+    cluster = site.run(interface, "--preload", workers=1)
     assert cluster.eval("sorted(sys.modules.keys() - before)") == []

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from rollcluster.control.snapshot import Identity
 from rollcluster.master.identity import Fingerprint
+from rollcluster.master.processes.sources import KeptFile
 from rollcluster.master.rollout.events import Plan
 from rollcluster.master.rollout.slots import WorkerState
 from rollcluster.wire.messages import StatusReport
@@ -21,6 +22,8 @@ class RunningWorker(Struct, frozen=True, kw_only=True):
     crash_file: int
     activity_file: int
     forked: float
+    start_seconds: float
+    request_limit: int
     grace_ends: float
     report: StatusReport
     is_finishing: bool
@@ -32,9 +35,13 @@ class RunningTemplate(Struct, frozen=True, kw_only=True):
 
 
 class RunningRelease(Struct, frozen=True, kw_only=True):
+    id: str
     launch: Launch  # with its symlinks resolved
     python_path: str | None
     imported: Imported
+    in_loop: bool
+    start_seconds: float | None
+    sources: dict[str, KeptFile]
     identity: Identity
     fingerprint: Fingerprint
     template: RunningTemplate | None

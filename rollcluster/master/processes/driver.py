@@ -51,5 +51,7 @@ class Driver:
 def failure_of(error: Exception) -> e.Failure:
     """For a fault of the master's own, as opposed to the app's."""
     if isinstance(error, OSError):
-        return e.Failure(f"the master lacks a resource: {error.strerror}", exit_code=1)
-    return e.Failure(f"the master failed: {error!r}; see its log", exit_code=1)
+        return e.Failure(
+            f"the master lacks a resource: {error.strerror}", exit_code=1, cause="code"
+        )
+    return e.Failure(f"the master failed: {error!r}; see its log", exit_code=1, cause="code")

@@ -1,9 +1,10 @@
-"""Finds the workers that are past `max_requests`, `max_age` or `max_memory`."""
+"""Finds the workers that are near `max_requests`, or past `max_age` or `max_memory`."""
 
 import asyncio
 import logging
 import random
 import time
+from collections import deque
 from weakref import WeakKeyDictionary
 
 from rollcluster.common.background import spawn
@@ -17,6 +18,8 @@ from rollcluster.settings import MB
 log = logging.getLogger("rollcluster")
 
 SAMPLE_EVERY = 1.0
+_RATE_TICKS = 12  # three seconds
+_HEAD_START = 1.5  # times a worker's own start, since its successor starts beside traffic
 
 
 class Recycler:
@@ -24,12 +27,28 @@ class Recycler:
         self.waiting = 0  # workers whose recycling waits, because their files were overwritten
         self._workers = workers
         self._stretches: WeakKeyDictionary[WorkerProcess, float] = WeakKeyDictionary()
+        self._counts: WeakKeyDictionary[WorkerProcess, deque[tuple[float, int]]]
+        self._counts = WeakKeyDictionary()
         self._sampled = 0.0
         self._round: asyncio.Task[None] | None = None
 
     def tick(self) -> None:
+        for worker in self._candidates():
+            if worker.request_limit and not worker.state.is_near_limit:
+                self._watch_limit(worker)
         if self._round is None or self._round.done():
             self._round = spawn(self._look_at_all())
+
+    def _watch_limit(self, worker: WorkerProcess) -> None:
+        """It stops by itself at its limit. Its successor should be ready by then."""
+        counts = self._counts.setdefault(worker, deque(maxlen=_RATE_TICKS))
+        now, answered = time.monotonic(), worker.report.requests
+        counts.append((now, answered))
+        then, answered_then = counts[0]
+        rate = (answered - answered_then) / max(now - then, SAMPLE_EVERY)
+        if answered + rate * worker.start_seconds * _HEAD_START >= worker.request_limit:
+            reason = f"it has answered {answered} of its {worker.request_limit} requests"
+            self._workers.recycle(worker, reason, is_near_limit=True)
 
     async def _look_at_all(self) -> None:
         if time.monotonic() - self._sampled >= SAMPLE_EVERY:
@@ -80,8 +99,8 @@ class Recycler:
         settings, age = worker.release.settings, time.monotonic() - worker.forked
         # Workers that began together should not all be due together.
         stretch = self._stretches.setdefault(worker, random.uniform(1, 1.1))
-        if 0 < settings.max_requests * stretch <= worker.report.requests:
-            return f"it has answered {worker.report.requests} requests"
+        if worker.is_service and 0 < settings.max_requests * stretch <= worker.report.requests:
+            return f"it has answered {worker.report.requests} calls"
         if 0 < settings.max_age * stretch <= age:
             return f"it is {age:.0f}s old"
         return None

@@ -4,15 +4,19 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from rollcluster.common.background import spawn
+from rollcluster.config.cpus import usable_cpus
 from rollcluster.control.snapshot import RollbackStatus
 from rollcluster.master.history import RolloutRecord
 from rollcluster.master.processes.adoption import RunningRelease
 from rollcluster.master.processes.driver import failure_of
+from rollcluster.master.processes.memory import has_room_for_successors
 from rollcluster.master.processes.release import Release, ReleaseSetup
 from rollcluster.master.processes.template import ReleaseError
+from rollcluster.master.processes.workers import Workers
 from rollcluster.master.rollout import events as e
 from rollcluster.settings import Settings
 from rollcluster.wire.template import Imported
@@ -50,6 +54,10 @@ class Releases:
         """Those of the release that serves."""
         return self.current.settings if self.current else self._first_settings
 
+    @property
+    def is_loading(self) -> bool:
+        return self._coming is not None
+
     def __iter__(self) -> Iterator[Release]:
         """Those that may have workers started. The one that serves comes last."""
         return (release for release in (self._coming, self.current) if release)
@@ -62,27 +70,33 @@ class Releases:
         self.current.adopt(running)
         return self.current
 
-    def load(self, record: RolloutRecord) -> None:
-        """Bring a release to where its workers can start, and post how that went."""
-        if record.kind == "rollback" and self.previous:
+    def load(self, record: RolloutRecord, workers: Workers, wanted: int) -> None:
+        """Bring a release to where its workers can start, and post how that went.
+
+        `wanted` is how many workers the serving release has that do not stop first.
+        """
+        if self._coming:
+            record.note(f"importing generation {record.generation} again")
+        elif record.kind == "rollback" and self.previous:
             self._coming = self.previous.release
             record.set_release(self._coming.identity)
             record.note(f"returning to generation {self.previous.generation}")
         else:
-            interface = self.current.interface if self.current else None
-            self._coming = Release(self._setup, record.generation, self.settings, interface)
+            self._coming = Release(self._setup, record.generation, self.settings, self.current)
             record.note(f"importing generation {record.generation}")
-        self._loading = spawn(self._load(self._coming, record))
+        self._loading = spawn(self._load(self._coming, record, workers, wanted))
 
     def take_over(self) -> None:
         """The coming release serves now."""
         retired, self.current, self._coming = self.current, self._coming, None
+        if self.current:
+            self.current.is_first_start = False
         self._setup.children.set_grace(self.settings.graceful_timeout)
         if self.previous and self.previous.release is not self.current:
             self.previous.release.dismiss()
         if retired:
             # A restart may have changed the fixed settings, which a template cannot take up.
-            can_keep = retired.forks and retired.settings.fixed() == self._setup.fixed
+            can_keep = retired.settings.fixed() == self._setup.fixed
             keep = self.settings.keep_previous if can_keep else 0
             self.previous = Previous(retired, retired.generation, time.monotonic() + keep)
             retired.retire()
@@ -135,32 +149,57 @@ class Releases:
         if exits:
             await asyncio.wait(exits, timeout=_EXIT_WAIT)
 
-    async def _load(self, release: Release, record: RolloutRecord) -> None:
+    async def _load(
+        self, release: Release, record: RolloutRecord, workers: Workers, wanted: int
+    ) -> None:
         try:
+            together = await has_room_for_successors(worker.pid for worker in workers)
+            if not together:
+                record.note("memory is short, so each worker leaves before the next one starts")
+            count = self._spares_to_fork(wanted) if together else 1
             if record.kind == "rollback":
                 imported = await release.load_again(record.generation)
                 plan = e.Plan(record.generation, imported.pools)  # with no pause and no canary
             else:
-                plan = await self._load_anew(release, record)
+                imported = await release.load(
+                    record.set_release, lambda: workers.import_ahead(release, count)
+                )
+                plan = await self._prepare(release, imported, record, workers)
         except ReleaseError as error:
             self._setup.driver.post(e.LoadFailed(record.generation, error.failure))
+        except OSError as error:
+            self._setup.driver.post(e.LoadFailed(record.generation, failure_of(error)))
         except Exception as error:
             log.exception("loading generation %d failed", record.generation)
             self._setup.driver.post(e.LoadFailed(record.generation, failure_of(error)))
         else:
+            plan = replace(plan, stop_first=imported.settings.stop_first, together=together)
             self._setup.driver.post(e.Loaded(plan))
 
-    async def _load_anew(self, release: Release, record: RolloutRecord) -> e.Plan:
-        imported = await release.load(record.set_release)
+    def _spares_to_fork(self, wanted: int) -> int:
+        """A guess, since only an import tells. Any further workers import when their turn comes."""
+        if self.current:
+            return 1 if self.settings.canary else max(wanted, 1)
+        return (self.settings.workers or usable_cpus()) if self._setup.launch.serves_http else 1
+
+    async def _prepare(
+        self, release: Release, imported: Imported, record: RolloutRecord, workers: Workers
+    ) -> e.Plan:
         if imported.serves_http != self._setup.launch.serves_http:
-            raise ReleaseError(e.Failure("to add or remove the web app, stop and start again"))
+            reason = "to add or remove the web app, stop and start again"
+            raise ReleaseError(e.Failure(reason, cause="code"))
         for note in imported.notes:
             log.info("%s", note)
         for warning in imported.warnings:
             log.warning("%s", warning)
             record.note(warning)
+        plan = self._make_plan(record.generation, imported)
+        if release.preloads:
+            workers.dismiss_spares()  # of a script that has only now asked for preload
+        elif self.current is None or self.current.pools != release.pools:
+            await workers.trim_spares(sum(plan.sizes.values()))
         if imported.has_before_release:
             await self._run_hooks(release, record)
         if self.current is None:
             log.info("master starting %d workers", sum(imported.pools.values()))
-        return self._make_plan(record.generation, imported)
+        return plan

@@ -4,12 +4,14 @@ import logging
 import time
 from collections.abc import Callable
 
+from rollcluster.common.background import spawn
 from rollcluster.config.cpus import usable_cpus
 from rollcluster.config.fields import suggest
 from rollcluster.control.snapshot import RolloutKind
 from rollcluster.errors import ConfigError, NotRunning
 from rollcluster.master.history import History, RolloutRecord
 from rollcluster.master.processes.driver import Driver
+from rollcluster.master.processes.memory import suggest_preload
 from rollcluster.master.processes.releases import Releases
 from rollcluster.master.processes.workers import Workers
 from rollcluster.master.rollout import events as e
@@ -131,6 +133,14 @@ class Supervisor:
             raise ConfigError(f"no service {name!r} is declared; {remedy}")
         self.scale(SERVICE + name, (declared[name].workers or usable_cpus()) if on else 0)
 
+    def signal_processes(self, number: int) -> None:
+        """Every template and worker that has its handlers in place."""
+        for release in self._releases.with_templates():
+            if release.template:
+                release.template.send_signal(number)
+        for worker in self._workers:
+            worker.send_signal(number)
+
     async def stop(self) -> None:
         self._driver.post(e.StopRequested())
         await self._workers.stop(time.monotonic() + self._releases.settings.graceful_timeout)
@@ -170,8 +180,10 @@ class Supervisor:
             case Order(verb, worker):
                 self._workers.order(verb, worker.key)
             case e.Load(generation):
-                self._releases.load(self._history[generation])
-                self._tell_watchers(self._history[generation])
+                record, is_new = self._history[generation], not self._releases.is_loading
+                self._releases.load(record, self._workers, self._machine.count_overlapping())
+                if is_new:
+                    self._tell_watchers(record)
             case e.Report(generation, text, done, total):
                 self._history[generation].set_progress(done, total)
                 self._history[generation].note(text)
@@ -181,9 +193,12 @@ class Supervisor:
     def _finish(self, record: RolloutRecord, failure: e.Failure | None) -> None:
         was_running = record.is_running  # one that was only queued has no release
         try:
+            if was_running:
+                self._workers.dismiss_spares()
             if not failure:
                 self._releases.take_over()
-                self._statistics.release_took_over()
+                if record.kind == "start" and self._releases.settings.preload == "auto":
+                    spawn(suggest_preload(w.pid for w in self._workers if w.is_web))
             elif was_running:
                 self._releases.refuse()
         finally:

@@ -1,6 +1,7 @@
-"""The master's handle on a process that imports a release, and then forks its workers."""
+"""The master's handle on the process that forks a release's workers."""
 
 import asyncio
+import math
 import os
 import signal
 import socket
@@ -15,9 +16,10 @@ from rollcluster.master.processes.janitor import signal_group
 from rollcluster.master.rollout.events import Failure
 from rollcluster.wire import template as wire
 from rollcluster.wire.base import Message
-from rollcluster.wire.messages import Failed
+from rollcluster.wire.messages import Cause, Failed
 from rollcluster.wire.peer import Peer
 
+Loaded = wire.Configured | wire.Imported
 Report = Callable[["TemplateProcess", Message], None]
 
 
@@ -29,14 +31,14 @@ class ReleaseError(Exception):
 
 class TemplateProcess:
     def __init__(self, children: Children, pid: int, sock: socket.socket, report: Report) -> None:
-        """`report` gets all that it says but the outcome of its import."""
+        """`report` gets all that it says but the outcome of its loading."""
         self.pid = pid
         self.exited = children.exit_of(pid)
         self.peer = Peer(sock, wire.from_template, self._hear)
         self._children = children
         self._report = report
         self._loop = asyncio.get_running_loop()
-        self._outcome: asyncio.Future[wire.Imported | Failed] = self._loop.create_future()
+        self._outcome: asyncio.Future[Loaded | Failed] = self._loop.create_future()
 
     @classmethod
     def start(
@@ -51,57 +53,62 @@ class TemplateProcess:
                 return cls(children, pid, socket.socket(fileno=ours.detach()), report)
         except OSError as error:
             cause = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
-            raise ReleaseError(Failure(f"cannot start the release: {cause}")) from None
+            raise ReleaseError(
+                Failure(f"cannot start the release: {cause}", cause="code")
+            ) from None
 
-    async def run_import(self, order: wire.Import, timeout: float) -> wire.Imported:
+    async def load(self, order: wire.Configure, timeout: float) -> Loaded:
         try:
             self.peer.send(order)
             ends: list[asyncio.Future[Any]] = [self._outcome, self.exited]
-            await asyncio.wait(ends, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            limit = timeout if timeout < math.inf else None
+            await asyncio.wait(ends, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
             while self.peer.read():
                 pass
-            imported = self._result(timeout)
+            return self._result(timeout)
         except BaseException:
             self.kill()
             signal_group(self.pid, signal.SIGKILL)
             raise
-        if imported.pid != self.pid:
-            self.pid, self.exited = imported.pid, self._children.exit_of(imported.pid)
-        return imported
 
     def dismiss(self, patience: float) -> None:
-        """Reading goes on until it exits, as it may be reporting a worker's exit just now."""
+        """Reading goes on until it exits, as it may have more to log."""
         if not self.peer.closed:
             self.peer.channel.sock.shutdown(socket.SHUT_WR)
             timer = self._loop.call_later(patience, self.kill)
             self.exited.add_done_callback(lambda _: timer.cancel())
 
     def kill(self) -> None:
-        """Its workers live on, as the master's own children."""
+        """Its workers live on."""
+        self.send_signal(signal.SIGKILL)
+        self.peer.close()
+
+    def send_signal(self, number: int) -> None:
         if not self.exited.done():
             with suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGKILL)
-        self.peer.close()
+                os.kill(self.pid, number)
 
     def hand_over(self) -> RunningTemplate:
         return RunningTemplate(pid=self.pid, channel=self.peer.channel.fileno())
 
-    def _result(self, timeout: float) -> wire.Imported:
+    def _result(self, timeout: float) -> Loaded:
         outcome = self._outcome.result() if self._outcome.done() else None
-        if isinstance(outcome, wire.Imported):
+        if isinstance(outcome, Loaded):
             return outcome
         if isinstance(outcome, Failed):
-            raise ReleaseError(Failure(outcome.reason, outcome.traceback, outcome.exit_code))
+            # A template needs nothing that a worker holds, so no worker is stopped for its sake.
+            cause: Cause = "loop" if outcome.cause == "loop" else "code"
+            raise ReleaseError(Failure(outcome.reason, outcome.traceback, outcome.exit_code, cause))
         if not self.exited.done():
             reason = f"the import took over {timeout:g}s; raise ready_timeout if it is just slow"
         elif (code := self.exited.result()) == protocol.WRONG_VERSION:
             reason = "its rollcluster cannot work with the master's; use `rollcluster restart`"
         else:
             reason = f"the import {describe_exit(code)}; see the standard error output"
-        raise ReleaseError(Failure(reason))
+        raise ReleaseError(Failure(reason, cause="code"))
 
     def _hear(self, message: Message, _: Sequence[int]) -> None:
-        if not isinstance(message, wire.Imported | Failed):
+        if not isinstance(message, Loaded | Failed):
             self._report(self, message)
         elif not self._outcome.done():
             self._outcome.set_result(message)

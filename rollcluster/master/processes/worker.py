@@ -1,9 +1,11 @@
 """The master's handle on one worker process, from its fork to its exit."""
 
 import asyncio
+import dataclasses
 import logging
 import math
 import os
+import random
 import signal
 import socket
 import time
@@ -14,8 +16,9 @@ from contextlib import ExitStack, suppress
 import msgspec
 
 from rollcluster.common.activity import Activity, read_activity, read_timings
+from rollcluster.common.background import spawn
 from rollcluster.common.descriptors import memory_file
-from rollcluster.common.process import DUMP_SIGNAL, STACK_SIGNAL
+from rollcluster.common.process import DUMP_SIGNAL, STACK_SIGNAL, TIMEOUT_SIGNAL
 from rollcluster.master.processes.adoption import RunningWorker
 from rollcluster.master.processes.children import describe_exit
 from rollcluster.master.processes.driver import failure_of
@@ -28,14 +31,12 @@ from rollcluster.master.statistics import Histograms
 from rollcluster.wire import messages as wire
 from rollcluster.wire.base import Message
 from rollcluster.wire.peer import Peer
-from rollcluster.wire.template import Assign
+from rollcluster.wire.template import Imported, KeptModules, from_worker
 
 log = logging.getLogger("rollcluster")
 
 _EXIT_WAIT = 1.0
 _GIVE_UP_AFTER = 3.0  # from a kill; a process in uninterruptible sleep takes longer
-_EXIT_NICENESS = 10  # about a tenth of a contested core
-_TIME_TO_SPARE = 15.0
 _DUMP_WAIT = 1.0
 _DUMP_POLL = 0.02
 _MAX_STACKS = 256 * 1024
@@ -59,22 +60,30 @@ class WorkerProcess:
         self.usage: Usage | None = None
         self.created = time.monotonic()
         self.forked = math.inf
+        self.began = math.inf  # the part of its start that is under way: its import, or its startup
+        self.start_seconds = 0.0  # its import and its startup together
+        self.imported: Imported | None = None
+        self.kept: KeptModules = {}  # what it imports from memory
+        self.request_limit = 0
         self.heard = math.inf  # its last report since it became ready
         self.parked = math.inf
+        self.interrupted = -math.inf
         self.grace_ends = math.inf
         self.is_finishing = False
         self._on_message = on_message
         self._loop = asyncio.get_running_loop()
         self._exited = asyncio.Event()
+        self._import_ended = asyncio.Event()
         self._peer: Peer | None = None
         self._files = ExitStack()
         self._crash_file: int | None = None
         self._activity_file: int | None = None
         self._last_histograms = Histograms()
-        self._assigning: asyncio.Task[TemplateProcess] | None = None
+        self._forking: asyncio.Task[tuple[TemplateProcess, KeptModules]] | None = None
         self._template: TemplateProcess | None = None
         self._offers: deque[asyncio.Future[list[bool]]] = deque()
         self._dumping = asyncio.Lock()
+        self.ended = spawn(self._wait())  # its result says why
 
     def __str__(self) -> str:
         return f"{self.pid or '-'} ({self.state.slot}, generation {self.state.generation})"
@@ -88,15 +97,24 @@ class WorkerProcess:
         return self.state.slot.pool == wire.WEB
 
     @property
+    def serves_http(self) -> bool:
+        return self.is_web and self.release.serves_http
+
+    @property
+    def is_idle_spare(self) -> bool:
+        """Whether it has imported the app, and waits for a slot."""
+        return self.imported is not None and self.state.slot.pool == wire.IMPORTING
+
+    @property
     def is_service(self) -> bool:
         return self.state.slot.pool.startswith(wire.SERVICE)
 
     # Its life
 
-    async def start(self, listeners: Sequence[int]) -> None:
-        """If this fails, the worker has ended, and `wait` says why."""
+    async def fork(self) -> None:
+        """If this fails, the worker has ended, and `ended` says why."""
         try:
-            await self._assign(listeners)
+            await self._fork()
         except ReleaseError as error:
             self.fail(error.failure)
         except OSError as error:
@@ -105,17 +123,38 @@ class WorkerProcess:
             log.exception("starting worker %s failed", self)
             self.fail(failure_of(error))
 
+    async def wait_for_import(self) -> Imported | Failure:
+        await self._import_ended.wait()
+        return self.imported or await asyncio.shield(self.ended)
+
+    def assign(self, fds: Sequence[int]) -> None:
+        """Tell it the slot that its state has. It reads this once its import has ended."""
+        settings = self.release.settings
+        if self.serves_http and settings.max_requests:
+            jitter = random.randint(0, settings.max_requests_jitter)
+            self.request_limit = settings.max_requests + jitter
+        if self.imported:
+            self.began = time.monotonic()
+        try:
+            self._activity_file = self._own(memory_file("rollcluster-activity"))
+            order = wire.Assign(*self.state.slot, self.request_limit)
+            self.send(order, [self._activity_file, *fds])
+        except OSError as error:
+            self.failure = self.failure or failure_of(error)
+            self.kill(self.failure.reason)
+
     def adopt(self, running: RunningWorker) -> None:
-        """In place of `start`, for one that the last master started."""
+        """In place of `fork`, for one that the last master started."""
         self.pid, self.forked, self.report = running.pid, running.forked, running.report
         self.grace_ends, self.is_finishing = running.grace_ends, running.is_finishing
+        self.start_seconds, self.request_limit = running.start_seconds, running.request_limit
         self.heard = time.monotonic()
         self.usage = Usage(running.pid)
         self._crash_file = self._own(running.crash_file)
         self._activity_file = self._own(running.activity_file)
         self._connect(socket.socket(fileno=running.channel))
 
-    async def wait(self) -> Failure:
+    async def _wait(self) -> Failure:
         """Wait for its end, release what it held, and say why it ended."""
         with self._files:
             await self._exited.wait()
@@ -124,13 +163,15 @@ class WorkerProcess:
             self._crash_file = self._activity_file = None
         while self._offers:
             self._offers.popleft().set_result([])
-        failure = self.failure or Failure(f"worker {self} {describe_exit(self.code)}")
-        return Failure(failure.reason, failure.traceback or stacks, failure.exit_code)
+        who = "the import" if self.state.slot.pool == wire.IMPORTING else f"worker {self}"
+        failure = self.failure or Failure(f"{who} {describe_exit(self.code)}")
+        return dataclasses.replace(failure, traceback=failure.traceback or stacks)
 
     def exited(self, code: int | None) -> None:
         if not self.is_gone:
             self.code = code
             self._exited.set()
+            self._import_ended.set()
 
     def fail(self, failure: Failure) -> None:
         """There is no process."""
@@ -139,14 +180,18 @@ class WorkerProcess:
 
     def kill(self, reason: str, *, with_stacks: bool = False) -> None:
         self.failure = self.failure or Failure(reason)
-        if self._assigning:
-            self._assigning.cancel()
+        if self._forking:
+            self._forking.cancel()
         if with_stacks:
-            self._signal(STACK_SIGNAL)
-            self._loop.call_later(_EXIT_WAIT, self._signal, signal.SIGKILL)
+            self.send_signal(STACK_SIGNAL)
+            self._loop.call_later(_EXIT_WAIT, self.send_signal, signal.SIGKILL)
         else:
-            self._signal(signal.SIGKILL)
+            self.send_signal(signal.SIGKILL)
         self._loop.call_later(_GIVE_UP_AFTER if self.pid else _EXIT_WAIT, self._give_up)
+
+    def interrupt(self) -> None:
+        self.interrupted = time.monotonic()
+        self.send_signal(TIMEOUT_SIGNAL)
 
     def kill_template(self) -> None:
         """The one that was asked to fork this worker."""
@@ -168,6 +213,8 @@ class WorkerProcess:
             crash_file=self._crash_file,
             activity_file=self._activity_file,
             forked=self.forked,
+            start_seconds=self.start_seconds,
+            request_limit=self.request_limit,
             grace_ends=self.grace_ends,
             report=self.report,
             is_finishing=self.is_finishing,
@@ -185,10 +232,10 @@ class WorkerProcess:
 
     def drain(self) -> None:
         self.grace_ends = time.monotonic() + self.release.settings.graceful_timeout
-        self.send(wire.Drain())
+        self.send(wire.Drain(self.state.is_awaited))
 
     def stop(self, deadline: float, fds: Sequence[int] = ()) -> None:
-        if self.state.serving_since is None:
+        if self.heard == math.inf and not self.is_idle_spare:
             self.kill("the cluster is stopping")
             return
         self.grace_ends = min(self.grace_ends, deadline)
@@ -197,6 +244,11 @@ class WorkerProcess:
             self.send(order, fds)
         except OSError:
             self.send(order)
+
+    def dismiss(self) -> None:
+        """For a spare. It may finish its import, which a kill could leave half done."""
+        self.grace_ends = time.monotonic() + self.release.settings.graceful_timeout
+        self.send(wire.Stop(0))
 
     def offer(self, offer: wire.Offer, fds: list[int]) -> "asyncio.Future[list[bool]]":
         """The answer comes at the latest with its end. Until then it may still take them."""
@@ -212,7 +264,7 @@ class WorkerProcess:
     def expect_connections(self, change: int) -> None:
         """Keep the count about right until its next report."""
         movable = self.report.movable + change
-        self.report = msgspec.structs.replace(self.report, movable=movable, waiting=0)
+        self.report = msgspec.structs.replace(self.report, movable=movable)
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         if self._peer:
@@ -241,7 +293,7 @@ class WorkerProcess:
         """A signal handler in C writes them, so it works even if the interpreter is stuck."""
         async with self._dumping:
             self._erase_stacks()
-            self._signal(DUMP_SIGNAL)
+            self.send_signal(DUMP_SIGNAL)
             stacks, deadline = "", time.monotonic() + _DUMP_WAIT
             while time.monotonic() < deadline:
                 await asyncio.sleep(_DUMP_POLL)
@@ -251,28 +303,26 @@ class WorkerProcess:
             self._erase_stacks()  # or they would pass for those of a later crash
             return stacks or None
 
-    async def _assign(self, listeners: Sequence[int]) -> None:
+    async def _fork(self) -> None:
+        if self.failure:
+            return
         self._crash_file = self._own(memory_file("rollcluster-stacks"))
-        self._activity_file = self._own(memory_file("rollcluster-activity"))
         ours, theirs = socket.socketpair()
         with theirs:
             self._connect(ours)
-            if self.failure:
-                return
-            fds = [theirs.fileno(), self._crash_file, self._activity_file, *listeners]
-            assignment = Assign(self.state.key, *self.state.slot, self.state.generation)
-            self._assigning = asyncio.create_task(self.release.assign(assignment, fds))
-            await asyncio.wait([self._assigning])
-            if not self._assigning.cancelled():
-                self._template = self._assigning.result()
-                self.forked = time.monotonic()
+            fds = [theirs.fileno(), self._crash_file]
+            self._forking = asyncio.create_task(self.release.fork(fds))
+            await asyncio.wait([self._forking])
+            if not self._forking.cancelled():
+                self._template, self.kept = self._forking.result()
+                self.forked = self.began = time.monotonic()
 
     def _own(self, fd: int) -> int:
         self._files.callback(os.close, fd)
         return fd
 
     def _connect(self, sock: socket.socket) -> None:
-        self._peer = Peer(sock, wire.from_worker, self._hear, self._hang_up)
+        self._peer = Peer(sock, from_worker, self._hear, self._hang_up)
         self._files.callback(self._peer.close)
 
     def _read_stacks(self) -> str:
@@ -285,7 +335,7 @@ class WorkerProcess:
             os.ftruncate(self._crash_file, 0)
             os.lseek(self._crash_file, 0, os.SEEK_SET)  # the worker shares this position
 
-    def _signal(self, number: int) -> None:
+    def send_signal(self, number: int) -> None:
         if self.pid and not self.is_gone:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
@@ -295,37 +345,36 @@ class WorkerProcess:
             case wire.Started(pid):
                 self.pid, self.usage, self._template = pid, Usage(pid), None
                 if self.failure:
-                    self._signal(signal.SIGKILL)
+                    self.send_signal(signal.SIGKILL)
             case wire.Ready() if self.failure or self.is_gone:
                 pass
+            case Imported():
+                self.imported = message
+                self.start_seconds, self.began = time.monotonic() - self.began, time.monotonic()
+                self._import_ended.set()
             case wire.Ready(interface):
                 self.heard = time.monotonic()
+                self.start_seconds += self.heard - self.began
+                self.release.note_start(self.start_seconds)
                 self.release.learn_interface(interface)
                 self._on_message(self, message, fds)
-            case wire.Failed(reason, traceback, exit_code):
-                self.failure = self.failure or Failure(reason, traceback, exit_code)
+            case wire.Failed(reason, traceback, exit_code, cause):
+                self.failure = self.failure or Failure(reason, traceback, exit_code, cause)
                 self._loop.call_later(_GIVE_UP_AFTER, self._give_up)
             case wire.Finishing():
                 self.is_finishing = True
-                self._give_way()
             case wire.Taken(taken):
                 self._offers.popleft().set_result(taken)
             case _:
                 self._on_message(self, message, fds)
 
-    def _give_way(self) -> None:
-        """A large app's exit takes much CPU, which its successors need more, if it has the time."""
-        if self.pid and self.is_web and self.grace_ends - time.monotonic() > _TIME_TO_SPARE:
-            with suppress(OSError):
-                niceness = os.getpriority(os.PRIO_PROCESS, self.pid)
-                os.setpriority(os.PRIO_PROCESS, self.pid, niceness + _EXIT_NICENESS)
-
     def _hang_up(self) -> None:
-        """Its exit should follow. If not, it has lost its channel or its template is stuck."""
-        if not self.is_gone:
-            # With no pid, the fork has failed, and the template's word on that is close behind.
-            self._loop.call_later(_EXIT_WAIT if self.pid else 0.05, self._give_up)
+        """Its exit should follow. If not, it has lost its channel."""
+        if self.pid is None:  # the fork has failed
+            self._loop.call_soon(self.exited, None)
+        elif not (self.is_finishing or self.grace_ends < math.inf):  # those have their deadline
+            self._loop.call_later(_GIVE_UP_AFTER, self._give_up)
 
     def _give_up(self) -> None:
-        self._signal(signal.SIGKILL)
+        self.send_signal(signal.SIGKILL)
         self.exited(None)

@@ -1,4 +1,8 @@
-"""All the worker processes: starts them, passes orders on, hears their reports, and stops them."""
+"""All the worker processes: starts them, passes orders on, hears their reports, and stops them.
+
+Only an import tells which workers a release wants. So a rollout begins by forking *spares*, which
+import the app together, and each slot then takes one of those for as long as there are any.
+"""
 
 import asyncio
 import logging
@@ -8,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 
 from rollcluster.common.background import spawn, wait_until
+from rollcluster.common.descriptors import open_shared_queue
 from rollcluster.control.snapshot import Crash
 from rollcluster.logs.writer import LogWriter
 from rollcluster.master.history import RolloutRecord
@@ -26,7 +31,7 @@ from rollcluster.master.statistics import Histograms, Statistics
 from rollcluster.settings import MB
 from rollcluster.wire import messages as wire
 from rollcluster.wire.base import Message
-from rollcluster.wire.template import ChildExited, ForkFailed
+from rollcluster.wire.template import Imported
 
 log = logging.getLogger("rollcluster")
 
@@ -50,7 +55,8 @@ class Workers:
         self._driver = driver
         self._statistics = statistics
         self._log_writer = log_writer
-        self._listeners = listeners
+        self._web_files = [*open_shared_queue(), *(sock.fileno() for sock in listeners)]
+        self._spares: list[WorkerProcess] = []  # they have imported the app, and have no slot yet
         self._by_key: dict[int, WorkerProcess] = {}
         self._sampled = 0.0
         children.watch(self._reaped)
@@ -70,9 +76,41 @@ class Workers:
     def histograms(self) -> list[Histograms]:
         return [worker.histograms() for worker in self if worker.is_web]
 
+    async def import_ahead(self, release: Release, count: int) -> Imported:
+        """Fork that many spares, and wait for their imports. Raises ReleaseError."""
+        self.dismiss_spares()
+        spares = [
+            self._add(self._state_for(wire.IMPORTING, release), release) for _ in range(count)
+        ]
+        try:
+            for spare in spares:
+                await spare.fork()
+            imports = [spawn(spare.wait_for_import()) for spare in spares]
+            for first_to_end in asyncio.as_completed(imports):
+                if isinstance(outcome := await first_to_end, e.Failure):
+                    await self._dismiss(spares)
+                    raise ReleaseError(outcome)
+                imported = outcome
+        except asyncio.CancelledError:
+            for spare in spares:
+                spare.kill("its rollout was abandoned")
+            raise
+        self._spares += spares
+        return imported
+
+    async def trim_spares(self, most: int) -> None:
+        """One that leaves may have won an election, so a later import must be left to win it."""
+        if len(self._spares) > most:
+            keep = max(most - 1, 0)
+            self._spares, surplus = self._spares[:keep], self._spares[keep:]
+            await self._dismiss(surplus)
+
+    def dismiss_spares(self) -> None:
+        while self._spares:
+            self._spares.pop().dismiss()
+
     def boot(self, state: WorkerState, release: Release) -> None:
-        worker = self._add(state, release)
-        spawn(self._start_and_supervise(worker))
+        spawn(self._start_and_supervise(self._take(state, release)))
 
     def adopt(self, running: RunningWorker, release: Release) -> None:
         worker = self._add(running.state, release)
@@ -80,7 +118,8 @@ class Workers:
         spawn(self._supervise(worker))
 
     def order(self, verb: Verb, key: int) -> None:
-        worker = self._by_key[key]
+        if (worker := self._by_key.get(key)) is None:
+            return  # the machine is about to hear of its exit
         match verb:
             case "accept":
                 log.info("worker up %s", worker)
@@ -89,36 +128,31 @@ class Workers:
             case "park":
                 worker.park()
             case "drain":
+                if worker.state.is_awaited and worker.state.accepting:
+                    _log_stopping_first(worker)
                 worker.drain()
             case "kill":
                 worker.kill("it was no longer wanted")
 
-    def recycle(self, worker: WorkerProcess, reason: str) -> None:
-        is_due = not worker.state.needs_recycling and worker.state.phase is not Phase.DRAINING
-        if is_due and not worker.is_gone and not self._machine.stopping:
-            log.info("recycling worker %s: %s", worker, reason)
-            self._statistics.count("recycles")
-            self._driver.post(e.RecycleRequested(worker.state.key))
+    def recycle(self, worker: WorkerProcess, reason: str, *, is_near_limit: bool = False) -> None:
+        state = worker.state
+        if not (state.needs_recycling or worker.is_gone or self._machine.stopping):
+            self._count_recycle(worker, reason)
+            self._driver.post(e.RecycleRequested(state.key, is_near_limit))
 
     async def run_before_release(self, release: Release, record: RolloutRecord) -> None:
         """Raises ReleaseError."""
-
-        async def run() -> e.Failure:
-            await worker.start(())
-            return await self._wait_for(worker)
-
         record.note("running before_release")
-        key, slot = self._machine.slots.new_key(), Slot(wire.BEFORE_RELEASE, 0)
-        worker = self._add(WorkerState(key, slot, release.generation), release)
-        running = asyncio.create_task(run())
+        worker = self._take(self._state_for(wire.BEFORE_RELEASE, release), release)
         try:
-            failure = await asyncio.shield(running)
+            await self._start(worker)
+            failure = await asyncio.shield(worker.ended)
         finally:
-            if not running.done():
+            if not worker.is_gone:
                 worker.kill("its rollout was abandoned")
         if worker.code != 0 or worker.failure:
             reason = f"before_release failed: {failure.reason}"
-            raise ReleaseError(e.Failure(reason, failure.traceback))
+            raise ReleaseError(e.Failure(reason, failure.traceback, cause="code"))
 
     async def stop(self, deadline: float) -> None:
         """Services go last, since the requests that are finishing may call them."""
@@ -149,42 +183,68 @@ class Workers:
                 _HURRIED_EXIT, worker.kill, "the stop was hurried"
             )
 
-    def hear_of_fork(self, report: ChildExited | ForkFailed) -> None:
-        if worker := self._by_key.get(report.key):
-            if isinstance(report, ChildExited):
-                worker.exited(report.code)
-            else:
-                worker.fail(e.Failure(f"cannot fork a worker: {report.reason}", exit_code=1))
+    hear_of_fork = None
+
+    def _state_for(self, pool: str, release: Release) -> WorkerState:
+        """For a process that the slot table does not know."""
+        return WorkerState(self._machine.slots.new_key(), Slot(pool, 0), release.generation)
 
     def _add(self, state: WorkerState, release: Release) -> WorkerProcess:
-        self._by_key[state.key] = WorkerProcess(state, release, self._hear)
-        return self._by_key[state.key]
+        worker = self._by_key[state.key] = WorkerProcess(state, release, self._hear)
+        worker.ended.add_done_callback(lambda _: self._forget(worker))
+        return worker
+
+    def _take(self, state: WorkerState, release: Release) -> WorkerProcess:
+        """A spare of that release, or else a worker that is yet to be forked."""
+        for spare in self._spares:
+            if spare.release is release and not spare.is_gone:
+                self._spares.remove(spare)
+                self._by_key[state.key] = self._by_key.pop(spare.state.key)
+                spare.state = state
+                return spare
+        return self._add(state, release)
+
+    async def _dismiss(self, spares: list[WorkerProcess]) -> None:
+        for spare in spares:
+            spare.dismiss()
+        await asyncio.wait([spare.ended for spare in spares])
+
+    async def _start(self, worker: WorkerProcess) -> None:
+        if worker.imported is None:
+            await worker.fork()
+        if not worker.is_gone:
+            worker.assign(self._web_files if worker.is_web else [])
 
     async def _start_and_supervise(self, worker: WorkerProcess) -> None:
-        listeners = [sock.fileno() for sock in self._listeners] if worker.is_web else []
-        await worker.start(listeners)
+        await self._start(worker)
         await self._supervise(worker)
 
     async def _supervise(self, worker: WorkerProcess) -> None:
         failure = e.Failure(f"the master lost track of worker {worker}; see its log")
         try:
-            failure = await self._wait_for(worker)
+            failure = await worker.ended
             self._report_exit(worker, failure)
+            if worker.state.is_awaited and not worker.state.slot.exclusive:
+                self.dismiss_spares()  # they imported the app while it held what they would need
         finally:
             self._driver.post(e.WorkerExited(worker.state.key, failure))
 
-    async def _wait_for(self, worker: WorkerProcess) -> e.Failure:
-        try:
-            return await worker.wait()
-        finally:
-            del self._by_key[worker.state.key]
-            if worker.is_web:
-                self._statistics.count_departed(worker.histograms())
+    def _forget(self, worker: WorkerProcess) -> None:
+        del self._by_key[worker.state.key]
+        if worker.is_web:
+            self._statistics.count_departed(worker.histograms())
+
+    def _count_recycle(self, worker: WorkerProcess, reason: str) -> None:
+        if worker.state.phase is not Phase.DRAINING and not worker.state.is_near_limit:
+            log.info("recycling worker %s: %s", worker, reason)
+            self._statistics.count("recycles")
 
     def _report_exit(self, worker: WorkerProcess, failure: e.Failure) -> None:
         state, rollout = worker.state, self._machine.rollout
         has_served = state.serving_since is not None
-        if state.phase is not Phase.DRAINING and not self._machine.stopping:
+        if self._machine.slots.may_have_met_predecessor(state, failure.cause):
+            log.info("worker %s cannot start beside its predecessor: %s", worker, failure.reason)
+        elif state.phase is not Phase.DRAINING and not self._machine.stopping:
             crash = Crash(
                 time=time.time(),
                 worker=str(state.slot),
@@ -192,6 +252,8 @@ class Workers:
                 generation=state.generation,
                 reason=failure.reason,
                 traceback=failure.traceback,
+                release=worker.release.identity,
+                has_served=has_served,
             )
             self._statistics.count_crash(crash)
             is_new = rollout is not None and rollout.generation == state.generation
@@ -210,10 +272,14 @@ class Workers:
                 self._log_writer.put(message, worker.pid, str(state.slot), state.generation)
             case wire.StatusReport():
                 self._count(worker, message)
-            case wire.Ready() if worker.release.settings.max_memory:
-                spawn(self._measure_before_work(worker))
             case wire.Ready():
-                self._driver.post(e.WorkerReady(state.key))
+                self._driver.post(e.WorkerHolds(state.key, message.holds))
+                spawn(self._admit(worker, message))
+            case wire.Holding(holds):
+                self._driver.post(e.WorkerHolds(state.key, holds))
+            case wire.LimitReached():
+                self._count_recycle(worker, f"it has taken {worker.request_limit} requests")
+                self._driver.post(e.WorkerReachedLimit(state.key))
             case wire.Withdrawn():
                 self._driver.post(e.WorkerWithdrew(state.key))
             case wire.NeedsRecycling(reason):
@@ -227,20 +293,20 @@ class Workers:
             report.errors - worker.report.errors,
         )
         worker.take_report(report)
+        slot = str(worker.state.slot)
+        self._statistics.count_failures(slot, worker.release.identity, report.failures)
         if done or failed:
             self._statistics.count("task_calls" if worker.is_service else "requests", done)
             self._statistics.count("task_faults" if worker.is_service else "errors", failed)
             self._driver.post(e.WorkerAnswered(worker.state.key, report.requests, report.errors))
 
-    async def _measure_before_work(self, worker: WorkerProcess) -> None:
-        limit = worker.release.settings.max_memory
+    async def _admit(self, worker: WorkerProcess, ready: wire.Ready) -> None:
         try:
-            if worker.usage and (size := await worker.usage.note_starting_memory()) > limit:
-                log.warning(
-                    "worker %s starts with %.1f MB of private memory, over max_memory of %.1f MB, "
-                    "so it is not recycled; raise it",
-                    *(worker, size / MB, limit / MB),
-                )
+            await worker.release.keep_sources(ready.sources, worker.kept)
+            await _measure(worker)
+        except ReleaseError as error:
+            worker.failure = worker.failure or error.failure
+            worker.stop(time.monotonic())
         finally:
             if not worker.failure and not worker.is_gone:
                 self._driver.post(e.WorkerReady(worker.state.key))
@@ -251,3 +317,20 @@ class Workers:
                 worker.read_all()  # its pid may be on the way
             if worker.pid == pid:
                 worker.exited(code)
+
+
+async def _measure(worker: WorkerProcess) -> None:
+    """Before it takes any work."""
+    limit = worker.release.settings.max_memory
+    if limit and worker.usage and (size := await worker.usage.note_starting_memory()) > limit:
+        log.warning(
+            "worker %s starts with %.1f MB of private memory, over max_memory of %.1f MB, "
+            "so it is not recycled; raise it",
+            *(worker, size / MB, limit / MB),
+        )
+
+
+def _log_stopping_first(worker: WorkerProcess) -> None:
+    if not worker.state.slot.exclusive:
+        why = f", as it holds {' and '.join(holds)}" if (holds := worker.state.holds) else ""
+        log.info("worker %s stops before its successor starts%s", worker, why)

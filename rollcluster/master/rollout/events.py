@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rollcluster.master.rollout.slots import Order, WorkerState
+from rollcluster.wire.messages import Cause
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,8 @@ class Plan:
     sizes: Mapping[str, int]
     pause: float = 0
     canary: float = 0
+    stop_first: bool = False
+    together: bool = True  # memory holds a second set of workers, so successors start at once
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Failure:
     reason: str
     traceback: str = ""
     exit_code: int = 3
+    cause: Cause = "unknown"
 
     @property
     def below(self) -> str:
@@ -65,7 +69,7 @@ class PoolsWithheld:
 class WorkersPinned:
     """For a restart: no worker is to start or leave, as the next master takes them as they are."""
 
-    park_web: bool
+    park_web: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ class Adopted:
     plan: Plan
     workers: Sequence[WorkerState]
     last_key: int
-    replaced: frozenset[str]  # pools whose workers are of no further use
+    replaced: frozenset[str] = frozenset()  # pools whose workers are of no further use
 
 
 @dataclass(frozen=True)
@@ -95,9 +99,9 @@ class LoadFailed:
 
 
 @dataclass(frozen=True)
-class TemplateChanged:
-    generation: int
-    alive: bool
+class WorkerHolds:
+    key: int
+    holds: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,12 @@ class WorkerWithdrew:
 
 @dataclass(frozen=True)
 class RecycleRequested:
+    key: int
+    is_near_limit: bool = False
+
+
+@dataclass(frozen=True)
+class WorkerReachedLimit:
     key: int
 
 
@@ -147,7 +157,8 @@ Event = (
     | Adopted
     | Loaded
     | LoadFailed
-    | TemplateChanged
+    | WorkerHolds
+    | WorkerReachedLimit
     | WorkerReady
     | WorkerWithdrew
     | RecycleRequested
@@ -159,6 +170,8 @@ Event = (
 
 @dataclass(frozen=True)
 class Load:
+    """It comes a second time if the first import failed beside a worker that has now stopped."""
+
     generation: int
 
 

@@ -15,8 +15,11 @@ from enum import Enum, auto
 
 from rollcluster.master.rollout import events as e
 from rollcluster.master.rollout.canary import Tally, verdict
-from rollcluster.master.rollout.slots import Phase, Slot, SlotTable, WorkerState
+from rollcluster.master.rollout.slots import Course, Order, Phase, Slot, SlotTable, WorkerState
 from rollcluster.wire.messages import WEB
+
+FIRST_WEB_SLOT = Slot(WEB, 0)
+EXIT_PATIENCE = 5.0  # for a predecessor to free its memory; one with a stream takes longer
 
 
 class Stage(Enum):
@@ -31,9 +34,12 @@ class Rollout:
     generation: int
     stage: Stage = Stage.LOADING
     plan: e.Plan | None = None
+    is_load_due: bool = True
+    vacated: Slot | None = None  # its worker has stopped before the import
     reached: list[Slot] = field(default_factory=list)
     finished: int = 0  # how many of `reached` have settled
     rest_until: float = 0
+    exit_due: float = 0
     on_trial: bool = False
     old_before: Tally = field(default_factory=Tally)
     old_at_trial: dict[int, Tally] = field(default_factory=dict)
@@ -55,7 +61,6 @@ class Machine:
         self._withheld: frozenset[str] = frozenset()
         self._is_pinned = False
         self._generations = first_generation - 1
-        self._templates: set[int] = set()
         self._actions: list[e.Action] = []
 
     @property
@@ -75,7 +80,9 @@ class Machine:
     def step(self, event: e.Event, now: float) -> list[e.Action]:
         self._apply(event, now)
         while not self.stopping and not self._is_pinned:
-            self._actions += self.slots.reconcile(self.goal(), self._parking(), now)
+            orders = self.slots.reconcile(self.goal(), self._course(), now)
+            self._actions += orders
+            self._report_boots(orders)
             if not self._advance(now):
                 break
         actions, self._actions = self._actions, []
@@ -86,10 +93,21 @@ class Machine:
         if self.current:
             slots = [s for s in self._slots_of(self.current) if s.pool not in self._withheld]
             goal = dict.fromkeys(slots, self.current.generation)
-        if (rollout := self.rollout) and rollout.stage is Stage.REPLACING:
+        rollout = self.rollout
+        if rollout and rollout.vacated and rollout.stage in (Stage.LOADING, Stage.REPLACING):
+            goal.pop(rollout.vacated, None)
+        if rollout and rollout.stage is Stage.REPLACING:
             wanted = set(self._slots_of(rollout.plan))
             goal |= {slot: rollout.generation for slot in rollout.reached if slot in wanted}
         return goal
+
+    def count_overlapping(self) -> int:
+        """How many slots can have their successor's import done while their worker serves."""
+        generation, course = self.next_generation, self._course()
+        return sum(
+            slot.exclusive or not self.slots.stops_first(slot, generation, course)
+            for slot in self.goal()
+        )
 
     def size(self, pool: str, plan: e.Plan) -> int:
         configured, scaled = self.scaled.get(pool, (None, 0))
@@ -102,15 +120,25 @@ class Machine:
             Slot(pool, number) for pool in plan.sizes for number in range(self.size(pool, plan))
         ]
 
-    def _parking(self) -> int | None:
-        """Without its template, the old release lives only in its workers, so those must stay."""
-        if self.current and self.rollout and self.rollout.stage is Stage.REPLACING:
-            return None if self.current.generation in self._templates else self.current.generation
-        return None
+    def _course(self) -> Course:
+        rollout, current = self.rollout, self.current
+        stop_first = current is not None and current.stop_first
+        if not (current and rollout and rollout.plan and rollout.stage is Stage.REPLACING):
+            return Course(stop_first=stop_first)
+        plan, ahead = rollout.plan, []
+        if plan.together and rollout.reached and not _is_at_canary(rollout, plan):
+            pool = rollout.reached[-1].pool
+            ahead = [s for s in self._slots_of(plan) if s.pool == pool and s not in rollout.reached]
+        return Course(
+            ahead=dict.fromkeys(ahead, plan.generation),
+            parking=current.generation if plan.together else None,
+            stop_first=stop_first or plan.stop_first,
+        )
 
     def _apply(self, event: e.Event, now: float) -> None:
         rollout = self.rollout
-        loading = rollout.generation if rollout and rollout.stage is Stage.LOADING else None
+        is_loading = rollout and rollout.stage is Stage.LOADING and not rollout.is_load_due
+        loading = rollout.generation if rollout and is_loading else None
         match event:
             case e.ReloadRequested() if not self.stopping:
                 self.queued = self._generations = self.next_generation
@@ -144,24 +172,38 @@ class Machine:
             case e.Loaded(plan) if rollout and plan.generation == loading:
                 rollout.plan, rollout.stage = plan, Stage.REPLACING
                 rollout.old_before = Tally.total(map(_tally, self._web_workers(old=True)))
-            case e.LoadFailed(generation, failure) if generation == loading:
-                self._fail(failure)
-            case e.TemplateChanged(generation, alive=True):
-                self._templates.add(generation)
-            case e.TemplateChanged(generation, alive=False):
-                self._templates.discard(generation)
+            case e.LoadFailed(generation, failure) if rollout and generation == loading:
+                if rollout.vacated is None and self._may_conflict(failure):
+                    self._vacate(rollout)
+                else:
+                    self._fail(failure)
+            case e.WorkerHolds(key, holds):
+                self.slots.set_holds(key, holds)
+            case e.WorkerReachedLimit(key):
+                self._actions += self.slots.reached_limit(key, self._course())
             case e.WorkerReady(key):
                 self.slots.ready(key)
             case e.WorkerWithdrew(key):
                 self.slots.withdrawn(key)
-            case e.RecycleRequested(key):
-                self.slots.recycle(key)
+            case e.RecycleRequested(key, is_near_limit):
+                self.slots.recycle(key, is_near_limit=is_near_limit)
             case e.WorkerAnswered(key, requests, errors):
                 self.slots.count(key, requests, errors)
             case e.WorkerExited(key, failure):
-                lost = self.slots.exited(key, now)
+                lost = self.slots.exited(key, failure.cause, now)
                 if lost and rollout and lost.generation == rollout.generation:
                     self._fail(failure)
+
+    def _may_conflict(self, failure: e.Failure) -> bool:
+        serving = self.slots.serving(FIRST_WEB_SLOT)
+        return serving is not None and self.slots.may_conflict(
+            FIRST_WEB_SLOT, len(serving.holds), failure.cause
+        )
+
+    def _vacate(self, rollout: Rollout) -> None:
+        rollout.vacated, rollout.is_load_due = FIRST_WEB_SLOT, True
+        self._actions += self.slots.vacate(FIRST_WEB_SLOT, rollout.generation)
+        self._report(rollout, f"stopping {FIRST_WEB_SLOT} before its successor starts")
 
     def _abandon(self, failure: e.Failure) -> None:
         self._fail(failure)
@@ -183,14 +225,33 @@ class Machine:
             if self.queued is None or self.restarting or self.slots.is_crowded(self.goal()):
                 return False
             self.rollout, self.queued = Rollout(self.queued), None
-            self._actions.append(e.Load(self.rollout.generation))
+            if self.current and self.current.stop_first:
+                self._vacate(self.rollout)
             return True
+        if rollout.stage is Stage.LOADING:
+            return self._load(rollout)
         if rollout.stage is Stage.REPLACING and rollout.plan:
             return self._replace(rollout, rollout.plan, now)
-        if rollout.stage is Stage.LOADING or any(map(self._holds_up, self.slots.workers.values())):
+        if any(map(self._holds_up, self.slots.workers.values())) or self._is_refilling(rollout):
             return False
         self._finish(rollout)
         return True
+
+    def _load(self, rollout: Rollout) -> bool:
+        leaving = self.slots.of(rollout.vacated) if rollout.vacated else []
+        if not rollout.is_load_due or any(worker.is_awaited for worker in leaving):
+            return False
+        rollout.is_load_due = False
+        self._actions.append(e.Load(rollout.generation))
+        return True
+
+    def _is_refilling(self, rollout: Rollout) -> bool:
+        """Whether the old release is still on its way back into a slot that it had left."""
+        left = {rollout.vacated, *rollout.reached} if rollout.failure else set()
+        return any(
+            not self.slots.serving(slot) and slot not in self.slots.backoffs
+            for slot in self.goal().keys() & left
+        )
 
     def _holds_up(self, worker: WorkerState) -> bool:
         """Whether a commit or a rollback still waits for this worker to stop accepting."""
@@ -213,22 +274,35 @@ class Machine:
             if self.current:
                 self._rest_after(rollout, plan, bool(remaining), now)
             return True
-        if now < rollout.rest_until:
+        if now < rollout.rest_until or (remaining and self._waits_for_memory(rollout, now)):
             return False
         rollout.on_trial = False
         if remaining:
             # At first start nothing serves yet, so there is no reason to go one by one.
-            rollout.reached += remaining[:1] if self.current else remaining
+            rollout.reached += [self._next_slot(remaining, plan)] if self.current else remaining
         else:
             self.current, rollout.stage = plan, Stage.COMMITTING
             self.scaled = {p: s for p, s in self.scaled.items() if plan.sizes.get(p) == s[0]}
         return True
 
+    def _next_slot(self, remaining: list[Slot], plan: e.Plan) -> Slot:
+        """Pool by pool. A holder comes last, so that its successor is alone to take what it had."""
+        course = self._course()
+        return min(
+            (slot for slot in remaining if slot.pool == remaining[0].pool),
+            key=lambda slot: self.slots.stops_first(slot, plan.generation, course),
+        )
+
+    def _waits_for_memory(self, rollout: Rollout, now: float) -> bool:
+        last = self.slots.of(rollout.reached[-1]) if now < rollout.exit_due else []
+        return any(worker.phase is Phase.DRAINING for worker in last)
+
     def _rest_after(self, rollout: Rollout, plan: e.Plan, more: bool, now: float) -> None:
         slot = rollout.reached[-1]
         self._report(rollout, f"{slot} runs generation {plan.generation}")
         rollout.rest_until = now + plan.pause if more else now
-        if plan.canary and slot == Slot(WEB, 0):
+        rollout.exit_due = now if plan.together else now + EXIT_PATIENCE
+        if _is_at_canary(rollout, plan):
             rollout.on_trial = True
             rollout.rest_until = max(rollout.rest_until, now + plan.canary)
             rollout.old_at_trial = {w.key: _tally(w) for w in self._web_workers(old=True)}
@@ -250,14 +324,25 @@ class Machine:
             if side and worker.slot.pool == WEB and worker.generation == side.generation
         ]
 
+    def _report_boots(self, orders: list[Order]) -> None:
+        if (rollout := self.rollout) and self.current:
+            new = [w for verb, w in orders if verb == "boot" and w.generation == rollout.generation]
+            if new:
+                self._report(rollout, f"starting {', '.join(str(w.slot) for w in new)}")
+
     def _report(self, rollout: Rollout, text: str) -> None:
         total = len(self._slots_of(rollout.plan))
         self._actions.append(e.Report(rollout.generation, text, rollout.finished, total))
 
     def _finish(self, rollout: Rollout) -> None:
         self.rollout = None
-        self._templates &= {self.current.generation} if self.current else set()
         self._actions.append(e.Finish(rollout.generation, rollout.failure))
+
+
+def _is_at_canary(rollout: Rollout, plan: e.Plan) -> bool:
+    """Whether the last slot that it has reached is its first web slot, and that is watched."""
+    web = [slot for slot in rollout.reached if slot.pool == WEB]
+    return bool(plan.canary and web) and web == rollout.reached[-1:]
 
 
 def _tally(worker: WorkerState) -> Tally:

@@ -5,18 +5,22 @@
                           |  v        |
                          PARKED ------+
 
-A worker leaves SERVING only in the step in which its successor enters it, unless its slot is gone
-or is exclusive. Crashes, recycling, scaling, rollouts and rollbacks are all just differences
-between the workers and the goal.
+A worker leaves SERVING only in the step in which its successor enters it, unless its slot is gone,
+it has reached its limit of requests, or it must stop first. Crashes, recycling, scaling, rollouts
+and rollbacks are all just differences between the workers and the goal.
+
+A worker stops first if it holds a lock or a port that its successor would need. Among several
+workers, that is one that holds more than another. Of a sole worker we learn it by trying: its
+successor fails beside it, or comes up with less.
 """
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Literal, NamedTuple
 
-from rollcluster.wire.messages import SINGLETON
+from rollcluster.wire.messages import SINGLETON, WEB, Cause
 
 STABLE_AFTER = 5.0  # a worker that dies younger counts towards a crash loop
 FREE_RESTARTS = 2
@@ -55,6 +59,10 @@ class WorkerState:
     phase: Phase = Phase.BOOTING
     accepting: bool = False  # stays true until the worker confirms otherwise
     needs_recycling: bool = False
+    is_near_limit: bool = False  # of requests, so its successor cannot wait for a turn
+    holds: tuple[str, ...] = ()  # exclusive locks and ports
+    must_hold: int | None = None  # as many as the predecessor beside which it began
+    is_awaited: bool = False  # its slot stays empty until it has exited
     serving_since: float | None = None
     requests: int = 0
     errors: int = 0
@@ -82,11 +90,21 @@ class Backoff:
 Goal = Mapping[Slot, int]
 
 
+@dataclass(frozen=True)
+class Course:
+    """How to move towards the goal."""
+
+    ahead: Goal = field(default_factory=dict)  # successors to start before their turn
+    parking: int | None = None  # this generation's workers are kept, idle, for a rollback
+    stop_first: bool = False  # the setting
+
+
 class SlotTable:
     def __init__(self) -> None:
         self.workers: dict[int, WorkerState] = {}
         self.backoffs: dict[Slot, Backoff] = {}
         self._last_key = 0
+        self._contested: dict[Slot, int] = {}  # the generation that cannot start beside another
 
     def new_key(self) -> int:
         self._last_key += 1
@@ -109,9 +127,26 @@ class SlotTable:
                 worker.phase = Phase.PARKED
                 yield Order("park", worker)
 
-    def recycle(self, key: int) -> None:
+    def vacate(self, slot: Slot, generation: int) -> Iterator[Order]:
+        """Stop a slot's worker, since that generation cannot even be imported beside it."""
+        self._contested[slot] = generation
+        if serving := self.serving(slot):
+            yield _drain(serving, is_awaited=True)
+
+    def recycle(self, key: int, *, is_near_limit: bool = False) -> None:
         if worker := self.workers.get(key):
-            worker.needs_recycling = True
+            worker.is_near_limit |= is_near_limit
+            worker.needs_recycling |= not is_near_limit
+
+    def reached_limit(self, key: int, course: Course) -> Iterator[Order]:
+        if (worker := self.workers.get(key)) and worker.phase in (Phase.SERVING, Phase.PARKED):
+            is_sole_holder = bool(worker.holds) and self._is_sole(worker.slot)
+            is_awaited = is_sole_holder or self.stops_first(worker.slot, worker.generation, course)
+            yield _drain(worker, is_awaited=is_awaited)
+
+    def set_holds(self, key: int, holds: tuple[str, ...]) -> None:
+        if worker := self.workers.get(key):
+            worker.holds = holds
 
     def count(self, key: int, requests: int, errors: int) -> None:
         if worker := self.workers.get(key):
@@ -128,10 +163,13 @@ class SlotTable:
         if (worker := self.workers.get(key)) and worker.phase is not Phase.SERVING:
             worker.accepting = False
 
-    def exited(self, key: int, now: float) -> WorkerState | None:
+    def exited(self, key: int, cause: Cause, now: float) -> WorkerState | None:
         """Forget a worker, and return it if its exit was not asked for."""
         worker = self.workers.pop(key, None)
         if worker is None or worker.phase is Phase.DRAINING:
+            return None
+        if self.may_have_met_predecessor(worker, cause):
+            self._contested[worker.slot] = worker.generation
             return None
         backoff = self.backoffs.get(worker.slot)
         if backoff is None or backoff.generation != worker.generation:
@@ -139,6 +177,34 @@ class SlotTable:
         backoff.failures += 1
         backoff.until = now + _delay_after(backoff.failures)
         return worker
+
+    def may_have_met_predecessor(self, worker: WorkerState, cause: Cause) -> bool:
+        """Whether a worker that failed deserves another try, with its slot to itself."""
+        return (
+            worker.phase is Phase.BOOTING
+            and worker.must_hold is not None
+            and self.may_conflict(worker.slot, worker.must_hold, cause)
+        )
+
+    def may_conflict(self, slot: Slot, holds: int, cause: Cause) -> bool:
+        return self._is_sole(slot) and (cause == "address" or (cause == "unknown" and holds > 0))
+
+    def stops_first(self, slot: Slot, generation: int, course: Course) -> bool:
+        """Whether a worker of that generation must wait for the slot's present one to exit."""
+        if slot.exclusive or (course.stop_first and slot.pool == WEB):
+            return True
+        if self._contested.get(slot) == generation:
+            return True
+        serving = self.serving(slot)
+        return serving is not None and any(
+            len(other.holds) < len(serving.holds) for other in self._siblings(slot)
+        )
+
+    def serving(self, slot: Slot) -> WorkerState | None:
+        return _first(self.of(slot), Phase.SERVING)
+
+    def of(self, slot: Slot) -> list[WorkerState]:
+        return [worker for worker in self.workers.values() if worker.slot == slot]
 
     def is_settled(self, slot: Slot, generation: int) -> bool:
         accepting = [w for w in self.workers.values() if w.slot == slot and w.accepting]
@@ -149,64 +215,85 @@ class SlotTable:
         draining = [worker for worker in self.workers.values() if worker.phase is Phase.DRAINING]
         return len(draining) > 2 * len(goal)
 
-    def reconcile(self, goal: Goal, parking: int | None, now: float) -> list[Order]:
-        """Move towards the goal. Workers of generation `parking` are kept for a rollback."""
+    def reconcile(self, goal: Goal, course: Course, now: float) -> list[Order]:
         slots: defaultdict[Slot, list[WorkerState]] = defaultdict(list)
         for worker in self.workers.values():
             slots[worker.slot].append(worker)
-        orders = [
-            order
-            for slot, workers in slots.items()
-            for order in self._hand_over(workers, goal.get(slot), parking, now)
-        ]
+        orders: list[Order] = []
+        for slot, workers in slots.items():
+            orders += self._promote(workers, goal.get(slot), course.parking, now)
+            orders += _dismiss(workers, goal.get(slot), course.ahead.get(slot), course.parking)
         replacing = any(self._is_replacing(workers) for workers in slots.values())
         for slot, generation in goal.items():
             workers = slots[slot]
             serving = _first(workers, Phase.SERVING)
-            if self._backs_off(slot, generation, serving, now) or _first(workers, Phase.BOOTING):
+            if self._backs_off(slot, generation, serving, now) or _is_coming(workers, generation):
                 continue
             if serving is None:
-                if not (slot.exclusive and workers):
+                if not any(worker.is_awaited or slot.exclusive for worker in workers):
                     orders.append(self._boot(slot, generation))
             elif not replacing and (
                 serving.generation != generation
                 or (serving.needs_recycling and not self.is_crowded(goal))
             ):
                 replacing = True
-                orders.append(_drain(serving) if slot.exclusive else self._boot(slot, generation))
+                if self.stops_first(slot, generation, course):
+                    orders.append(_drain(serving, is_awaited=True))
+                else:
+                    orders.append(self._boot(slot, generation))
+            elif serving.is_near_limit and not self.stops_first(slot, generation, course):
+                orders.append(self._boot(slot, generation))
+        for slot, generation in course.ahead.items():
+            workers = slots[slot]
+            is_blocked = any(worker.is_awaited for worker in workers)
+            if not (is_blocked or _is_coming(workers, generation)) and not self.stops_first(
+                slot, generation, course
+            ):
+                orders.append(self._boot(slot, generation))
         return orders
 
-    def _hand_over(
+    def _promote(
         self, workers: list[WorkerState], wanted: int | None, parking: int | None, now: float
     ) -> Iterator[Order]:
+        """Put a slot's successor in the place of its serving worker."""
         serving = _first(workers, Phase.SERVING)
         for worker in workers:
-            if worker.phase is Phase.BOOTING and worker.generation != wanted:
-                yield _kill(worker)
-            elif worker.generation == wanted and (
-                worker.phase is Phase.READY
-                or (worker.phase is Phase.PARKED and (not serving or serving.generation != wanted))
-            ):
-                worker.phase, worker.accepting, worker.serving_since = Phase.SERVING, True, now
-                yield Order("accept", worker)
-                if serving and serving.generation == parking != wanted:
-                    serving.phase = Phase.PARKED
-                    yield Order("park", serving)
-                elif serving:
-                    yield _drain(serving)
-                serving = worker
-        for worker in workers:
-            is_spare = worker.generation != parking or wanted in (None, parking)
-            if (
-                worker.phase is Phase.READY
-                or (worker.phase is Phase.PARKED and is_spare)
-                or (worker.phase is Phase.SERVING and wanted is None)
-            ):
-                yield _drain(worker)
+            is_back = worker.phase is Phase.PARKED and (not serving or serving.generation != wanted)
+            if worker.generation != wanted or not (worker.phase is Phase.READY or is_back):
+                continue
+            due = max(worker.must_hold or 0, len(serving.holds) if serving else 0)
+            if len(worker.holds) < due:  # it has lost an election that nobody would then win
+                self._contested[worker.slot] = worker.generation
+                yield _drain(worker, is_awaited=True)
+                continue
+            worker.phase, worker.accepting, worker.serving_since = Phase.SERVING, True, now
+            worker.must_hold = None
+            yield Order("accept", worker)
+            if serving and serving.generation == parking != wanted:
+                serving.phase = Phase.PARKED
+                yield Order("park", serving)
+            elif serving:
+                yield _drain(serving)
+            serving = worker
 
     @staticmethod
     def _is_replacing(workers: list[WorkerState]) -> bool:
-        return len([w for w in workers if w.accepting or w.phase is Phase.BOOTING]) > 1
+        coming = [w for w in workers if w.accepting or w.phase is Phase.BOOTING]
+        is_empty = not any(worker.phase is Phase.SERVING for worker in workers)
+        # One that stopped first leaves a gap, and a second gap must wait until that is filled.
+        return len(coming) > 1 or (is_empty and any(worker.is_awaited for worker in workers))
+
+    def _siblings(self, slot: Slot) -> list[WorkerState]:
+        """Those that serve in its pool's other slots."""
+        return [
+            worker
+            for worker in self.workers.values()
+            if worker.slot.pool == slot.pool and worker.slot != slot
+            if worker.phase is Phase.SERVING
+        ]
+
+    def _is_sole(self, slot: Slot) -> bool:
+        return not self._siblings(slot)
 
     def _backs_off(
         self, slot: Slot, generation: int, serving: WorkerState | None, now: float
@@ -221,8 +308,31 @@ class SlotTable:
 
     def _boot(self, slot: Slot, generation: int) -> Order:
         worker = WorkerState(self.new_key(), slot, generation)
+        if predecessor := self.serving(slot):
+            worker.must_hold = len(predecessor.holds)
         self.workers[worker.key] = worker
         return Order("boot", worker)
+
+
+def _dismiss(
+    workers: list[WorkerState], wanted: int | None, ahead: int | None, parking: int | None
+) -> Iterator[Order]:
+    """End those of a slot's workers for which there is no further use."""
+    for worker in workers:
+        is_parked_in_vain = worker.generation != parking or wanted in (None, parking)
+        if worker.phase is Phase.BOOTING and worker.generation not in (wanted, ahead):
+            yield _kill(worker)
+        elif (
+            (worker.phase is Phase.READY and worker.generation != ahead)
+            or (worker.phase is Phase.PARKED and (is_parked_in_vain or worker.needs_recycling))
+            or (worker.phase is Phase.SERVING and wanted is None)
+        ):
+            yield _drain(worker)
+
+
+def _is_coming(workers: list[WorkerState], generation: int) -> bool:
+    phases = Phase.BOOTING, Phase.READY
+    return any(worker.phase in phases and worker.generation == generation for worker in workers)
 
 
 def _delay_after(failures: int) -> float:
@@ -247,6 +357,6 @@ def _kill(worker: WorkerState) -> Order:
     return Order("kill", worker)
 
 
-def _drain(worker: WorkerState) -> Order:
-    worker.phase = Phase.DRAINING
+def _drain(worker: WorkerState, *, is_awaited: bool = False) -> Order:
+    worker.phase, worker.is_awaited = Phase.DRAINING, is_awaited
     return Order("drain", worker)

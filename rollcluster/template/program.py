@@ -1,0 +1,51 @@
+"""Runs the user's code as the command line named it: a script, a module, or MODULE:APP."""
+
+import os
+import runpy
+import sys
+import zlib
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import NoReturn
+
+from rollcluster.app.loader import Application, from_target
+from rollcluster.engines.eventloop import choose_loop
+from rollcluster.errors import ConfigError
+from rollcluster.settings import Settings
+from rollcluster.wire.template import KeptModules, Launch
+
+
+def set_path(launch: Launch) -> None:
+    """With symlinks resolved, what a worker imports later still comes from its own release."""
+    home = os.path.dirname(launch.target) if launch.kind == "script" else "."
+    sys.path[:] = [os.path.realpath(entry) for entry in (home, *sys.path)]
+
+
+def import_app(launch: Launch, settings: Settings, *, in_loop: bool) -> Application:
+    """uvicorn's workers import an app inside their event loop, and some apps rely on that."""
+
+    def load() -> Application:
+        return from_target(launch.target, is_factory=launch.kind == "factory")
+
+    async def load_inside() -> Application:
+        return load()
+
+    return choose_loop(settings).run_until_complete(load_inside()) if in_loop else load()
+
+
+def run_until_start(launch: Launch, kept: KeptModules) -> NoReturn:
+    """Run it as `__main__`. Its call of `start()` takes the process over."""
+    sys.argv[:] = [launch.target, *launch.arguments]
+    if launch.kind == "module":
+        runpy.run_module(launch.target, run_name="__main__", alter_sys=True)
+    else:
+        # Not runpy.run_path, which can only read the disk.
+        path = launch.target
+        source = zlib.decompress(kept[path].packed) if path in kept else Path(path).read_bytes()
+        script = sys.modules["__main__"] = ModuleType("__main__")
+        script.__file__, script.__loader__ = path, SourceFileLoader("__main__", path)
+        exec(compile(source, path, "exec", dont_inherit=True), vars(script))
+    raise ConfigError(
+        f"{launch.target} ended without calling rollcluster.start(); restore the call"
+    )
