@@ -1,4 +1,4 @@
-"""`rollcluster status`. It reads control/snapshot.py's `Snapshot` as JSON, to start quickly."""
+"""`rollcluster status`. It reads `ClusterStatus` as JSON, to start quickly."""
 
 import json
 import re
@@ -45,40 +45,40 @@ def status(parser: ArgumentParser, words: list[str]) -> None:
 
         watch(lambda: as_text(client.get("/status", PATIENCE)))
         return
-    snapshot = client.get("/status")
-    print(json.dumps(snapshot) if options.json else as_text(snapshot), flush=True)
-    if not snapshot["at_strength"]:
+    status = client.get("/status")
+    print(json.dumps(status) if options.json else as_text(status), flush=True)
+    if not status["at_strength"]:
         sys.exit(SHORT_OF_WORKERS)
 
 
-def as_text(snapshot: Json) -> str:
-    notices = [f"note: {one_line(notice)}" for notice in snapshot["notices"]]
-    cache, fleet = snapshot["cache"], snapshot["fleet"]
+def as_text(status: Json) -> str:
+    notices = [f"note: {one_line(notice)}" for notice in status["notices"]]
+    cache, fleet = status["cache"], status["fleet"]
     entries = counted(cache["entries"], "entry", "entries")
     return paragraphs(
-        "\n".join([*headline(snapshot), *notices]),
-        _incidents(snapshot),
-        _releases(snapshot),
-        table([_worker(worker) for worker in snapshot["workers"]]),
-        services_table(snapshot["services"]),
+        "\n".join([*headline(status), *notices]),
+        _incidents(status),
+        _releases(status),
+        table([_worker(worker) for worker in status["workers"]]),
+        services_table(status["services"]),
         f"cache: {entries}, {megabytes(cache['size'])} of {megabytes(cache['max_size'])}",
-        _rollouts(snapshot["rollouts"], "generation", snapshot["time"]),
-        _hosts(fleet["hosts"], snapshot["time"]) if fleet else "",
-        _rollouts(fleet["rollouts"], "all hosts", snapshot["time"]) if fleet else "",
-        _last_traceback(snapshot),
+        _rollouts(status["rollouts"], "generation", status["time"]),
+        _hosts(fleet["hosts"], status["time"]) if fleet else "",
+        _rollouts(fleet["rollouts"], "all hosts", status["time"]) if fleet else "",
+        _last_traceback(status),
     )
 
 
-def headline(snapshot: Json) -> list[str]:
+def headline(status: Json) -> list[str]:
     """The state, and a line for each problem."""
     facts = [
-        f"{snapshot['name']}: {snapshot['state']}",
-        f"generation {snapshot['generation'] or '-'}",
-        f"master {snapshot['pid']}",
-        f"up {age(snapshot['uptime'])}",
-        *snapshot["listening"],
+        f"{status['name']}: {status['state']}",
+        f"generation {status['generation'] or '-'}",
+        f"master {status['pid']}",
+        f"up {age(status['uptime'])}",
+        *status["listening"],
     ]
-    problems = [f"problem: {problem}" for problem in snapshot["problems"]]
+    problems = [f"problem: {problem}" for problem in status["problems"]]
     return [one_line(line) for line in (", ".join(facts), *problems)]
 
 
@@ -87,17 +87,17 @@ def worker_state(worker: Json) -> str:
     return f"silent {age(worker['silent'])}" if worker["silent"] else str(worker["state"])
 
 
-def _releases(snapshot: Json) -> str:
-    rollback, lines = snapshot["rollback"], []
-    if snapshot["release"]:
-        lines.append(f"release:   {_identity(snapshot['release'])}")
-    if snapshot["on_disk"]:
-        state = snapshot.get("on_disk_is", "not deployed")
-        lines.append(f"on disk:   {_identity(snapshot['on_disk'])} ({state})")
+def _releases(status: Json) -> str:
+    rollback, lines = status["rollback"], []
+    if status["release"]:
+        lines.append(f"release:   {_identity(status['release'])}")
+    if status["on_disk"]:
+        state = status.get("on_disk_is", "not deployed")
+        lines.append(f"on disk:   {_identity(status['on_disk'])} ({state})")
     if rollback["release"] and not rollback["refusal"]:
         line = f"previous:  {_identity(rollback['release'])}"
         if rollback["kept_until"]:
-            line += f", kept in memory for {age(rollback['kept_until'] - snapshot['time'])} more"
+            line += f", kept in memory for {age(rollback['kept_until'] - status['time'])} more"
         lines.append(line)
     return "\n".join(map(one_line, lines))
 
@@ -179,10 +179,10 @@ def _hosts(hosts: list[Json], now: float) -> str:
     )
 
 
-def _incidents(snapshot: Json) -> str:
+def _incidents(status: Json) -> str:
     """Those of other hosts too. An upgrade replaces this command before the master, hence `get`."""
-    hosts = snapshot["fleet"]["hosts"] if snapshot["fleet"] else []
-    found = [("", incident) for incident in snapshot.get("incidents", ())]
+    hosts = status["fleet"]["hosts"] if status["fleet"] else []
+    found = [("", incident) for incident in status.get("incidents", ())]
     for host in hosts:
         found += ((f" on {host['name']}", each) for each in host["health"].get("incidents", ()))
     found.sort(key=lambda each: (each[1]["end"] is None, each[1]["start"]))
@@ -200,9 +200,9 @@ def _incidents(snapshot: Json) -> str:
     return "\n".join(map(one_line, lines))
 
 
-def _last_traceback(snapshot: Json) -> str:
-    crash = snapshot["crashes"][-1] if snapshot["crashes"] else None
-    if not (crash and crash["traceback"] and snapshot["time"] - crash["time"] < 3600):
+def _last_traceback(status: Json) -> str:
+    crash = status["crashes"][-1] if status["crashes"] else None
+    if not (crash and crash["traceback"] and status["time"] - crash["time"] < 3600):
         return ""
     heading = f"the last crash, of {crash['worker']} at {clock(crash['time'])}: {crash['reason']}"
     return f"{one_line(heading)}\n{indented(crash['traceback'])}"

@@ -25,9 +25,9 @@ def top(parser: ArgumentParser, words: list[str]) -> None:
     client = Client(options)
 
     def report() -> str:
-        snapshot = client.get("/status?memory=0", PATIENCE)
-        load = summarize(snapshot, client.get("/traffic", PATIENCE))
-        return json.dumps(load) if options.json else as_text(snapshot, load)
+        status = client.get("/status?memory=0", PATIENCE)
+        load = summarize(status, client.get("/traffic", PATIENCE))
+        return json.dumps(load) if options.json else as_text(status, load)
 
     if options.once or options.json or not sys.stdout.isatty():
         print(report())
@@ -35,9 +35,9 @@ def top(parser: ArgumentParser, words: list[str]) -> None:
         watch(report, options.interval)
 
 
-def summarize(snapshot: Json, traffic: list[list[float]]) -> Json:
+def summarize(status: Json, traffic: list[list[float]]) -> Json:
     """The load on the web workers, which is also what `--json` prints."""
-    web = _web_workers(snapshot)
+    web = _web_workers(status)
     serving = [worker for worker in web if worker["state"] == "serving"]
     running = [
         {"worker": f"web {worker['id']}", "pid": worker["pid"], **request}
@@ -47,18 +47,18 @@ def summarize(snapshot: Json, traffic: list[list[float]]) -> Json:
     return {
         "requests_per_second": _rate(traffic, column=1),
         "errors_per_second": _rate(traffic, column=2),
-        "latency": _percentiles(snapshot["latency"]),
-        "queue_wait": _percentiles(snapshot["queue_wait"]),
+        "latency": _percentiles(status["latency"]),
+        "queue_wait": _percentiles(status["queue_wait"]),
         "threads": sum(worker["threads"] for worker in serving),
         "busy_threads": sum(worker["busy_threads"] for worker in serving),
         "queued": sum(worker["queued"] for worker in web),
-        "backlog": snapshot["backlog"],
+        "backlog": status["backlog"],
         "in_flight": sum(worker["in_flight"] for worker in web),
         "running": sorted(running, key=lambda request: (_is_stream(request), -request["age"])),
     }
 
 
-def as_text(snapshot: Json, load: Json) -> str:
+def as_text(status: Json, load: Json) -> str:
     rates = f"{load['requests_per_second']:.1f}/s, of which {load['errors_per_second']:.1f}/s 5xx"
     now = [f"{load['in_flight']} in flight"]
     waiting = [f"{load['backlog']} to be accepted"]
@@ -73,10 +73,10 @@ def as_text(snapshot: Json, load: Json) -> str:
         f"waiting:     {', '.join(waiting)}",
     ]
     return paragraphs(
-        "\n".join(headline(snapshot)),
+        "\n".join(headline(status)),
         "\n".join(figures),
         _requests(load),  # before the workers, which can be more than a screen holds
-        table([_worker(worker) for worker in _web_workers(snapshot)]),
+        table([_worker(worker) for worker in _web_workers(status)]),
     )
 
 
@@ -84,8 +84,8 @@ def _is_stream(request: Json) -> bool:
     return bool(request.get("is_stream"))
 
 
-def _web_workers(snapshot: Json) -> list[Json]:
-    return [worker for worker in snapshot["workers"] if worker["pool"] == "web"]
+def _web_workers(status: Json) -> list[Json]:
+    return [worker for worker in status["workers"] if worker["pool"] == "web"]
 
 
 def _rate(traffic: list[list[float]], column: int) -> float:

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rollcluster.control import dashboard
 from rollcluster.control.service import status_of
-from rollcluster.control.status import take_snapshot
+from rollcluster.control.status import read_status
 from rollcluster.errors import ConfigError, NotRunning, PayloadTooLarge, RollclusterError
 from rollcluster.master.history import History, RolloutRecord
 from rollcluster.master.parts import Master
@@ -74,7 +74,7 @@ class ControlApi:
                 Route("/live", self._live),
                 Route("/ready", self._ready),
                 Route("/metrics", self._metrics),
-                Route("/status", self._snapshot),
+                Route("/status", self._status),
                 Route("/traffic", self._traffic),
                 Route("/stacks", self._stacks),
                 Route("/reload", self._reload, methods=["GET", "POST"]),
@@ -131,12 +131,12 @@ class ControlApi:
     async def _metrics(self, _: Request) -> Response:
         from rollcluster.control import metrics  # 2 MB, which most masters never need
 
-        text = metrics.render(await take_snapshot(self._master))
+        text = metrics.render(await read_status(self._master))
         return Response(text, media_type=metrics.CONTENT_TYPE)
 
-    async def _snapshot(self, request: Request) -> Response:
+    async def _status(self, request: Request) -> Response:
         with_memory = _is_set(request, "memory", default="1")
-        return _json(await take_snapshot(self._master, with_memory=with_memory))
+        return _json(await read_status(self._master, with_memory=with_memory))
 
     async def _traffic(self, _: Request) -> Response:
         return _json(list(self._master.statistics.traffic))

@@ -233,7 +233,7 @@ class FleetStatus(Struct, frozen=True, kw_only=True):
     rollouts: tuple[RolloutStatus, ...] = ()  # of all hosts; `generation` is only their number
 
 
-class Snapshot(Struct, frozen=True, kw_only=True):
+class ClusterStatus(Struct, frozen=True, kw_only=True):
     time: float
     name: str
     pid: int

@@ -1,4 +1,4 @@
-"""Takes the snapshot, from all the master's parts."""
+"""Reads the status, from all the master's parts."""
 
 import asyncio
 import os
@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from rollcluster.control.health import running_requests
 from rollcluster.control.snapshot import (
+    ClusterStatus,
     DiskState,
     Identity,
-    Snapshot,
     State,
     TemplateStatus,
     WorkerStatus,
@@ -35,7 +35,7 @@ class DiskReading(NamedTuple):
     installed_version: str
 
 
-async def take_snapshot(master: Master, *, with_memory: bool = True) -> Snapshot:
+async def read_status(master: Master, *, with_memory: bool = True) -> ClusterStatus:
     """What is slow to read comes first, so that all the rest is of one moment."""
     resources, launch = master.resources, master.resources.launch
     pids = [worker.pid for worker in master.workers] if with_memory else []
@@ -57,7 +57,7 @@ async def take_snapshot(master: Master, *, with_memory: bool = True) -> Snapshot
     disk_state = _disk_state(master, disk)
     installed = disk.installed_version if disk.installed_version != versions.RUNNING else None
     latency, queue_wait = master.statistics.timings(master.workers.histograms())
-    return Snapshot(
+    return ClusterStatus(
         time=time.time(),
         name=resources.registration.name,
         pid=os.getpid(),

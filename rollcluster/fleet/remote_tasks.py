@@ -1,4 +1,4 @@
-"""Lends this host's services to the others, and makes theirs runners of our dispatchers."""
+"""Lends this host's services to the others, and makes theirs executors of our dispatchers."""
 
 import itertools
 import statistics
@@ -11,7 +11,7 @@ import msgspec
 from rollcluster.fleet.bus import Bus
 from rollcluster.tasks.faults import timed_out
 from rollcluster.tasks.server.broker import Broker
-from rollcluster.tasks.server.dispatch import Batch, Dispatcher, Job, Runner
+from rollcluster.tasks.server.dispatch import Batch, Dispatcher, Executor, Job
 from rollcluster.tasks.server.estimates import Index
 from rollcluster.wire import hosts as wire
 from rollcluster.wire.fleet import Node
@@ -34,7 +34,7 @@ class RemoteTasks:
         self._bus = bus
         self._broker = broker
         self._ids = itertools.count(1)
-        self._runners: dict[tuple[str, int, str], Runner] = {}  # by host, epoch and service
+        self._executors: dict[tuple[str, int, str], Executor] = {}  # by host, epoch and service
         self._runs: dict[int, RemoteRun] = {}
         self._guests: dict[tuple[str, int], Job] = {}
         bus.handle(self._take_job, Submit)
@@ -44,12 +44,12 @@ class RemoteTasks:
     def offers(self) -> dict[str, wire.ServiceOffer]:
         offers = {}
         for name, (service, _) in self._broker.declared().items():
-            own = [r for r in self._broker.dispatchers[name].runners if r.is_open and not r.host]
+            own = [e for e in self._broker.dispatchers[name].executors if e.is_open and not e.host]
             offers[name] = wire.ServiceOffer(
                 workers=0 if self._broker.is_leaving else len(own),
-                performance=statistics.fmean([r.performance.given or 1 for r in own] or [1]),
+                performance=statistics.fmean([e.performance.given or 1 for e in own] or [1]),
                 enforced=service.enforce_performance,
-                tasks={task: spec for runner in own for task, spec in runner.tasks.items()},
+                tasks={task: spec for executor in own for task, spec in executor.tasks.items()},
                 encoder=service.encoder,
                 decoder=service.decoder,
             )
@@ -66,15 +66,15 @@ class RemoteTasks:
         }
         codecs = {key[2]: Described(each.encoder, each.decoder) for key, each in offers.items()}
         broker.set_remote_codecs(codecs)
-        for key in self._runners.keys() - offers.keys():
-            runner = self._runners.pop(key)
+        for key in self._executors.keys() - offers.keys():
+            executor = self._executors.pop(key)
             self._runs = {
-                id: run for id, run in self._runs.items() if run.batch.runner is not runner
+                id: run for id, run in self._runs.items() if run.batch.executor is not executor
             }
-            broker.dispatchers[key[2]].lose(runner)
+            broker.dispatchers[key[2]].lose(executor)
         for key, offer in offers.items():
-            if offer.workers or key in self._runners:
-                self._update_runner(key, hosts[key[0]].node, offer)
+            if offer.workers or key in self._executors:
+                self._update_executor(key, hosts[key[0]].node, offer)
         for guest in [guest for guest in self._guests if guest[0] not in hosts]:
             broker.cancel(self._guests.pop(guest))
         for dispatcher in list(broker.dispatchers.values()):
@@ -83,12 +83,12 @@ class RemoteTasks:
     def tick(self) -> None:
         for id, remote in list(self._runs.items()):
             job = remote.batch.job
-            # The second case frees a runner whose answer NATS has lost.
+            # The second case frees an executor whose answer NATS has lost.
             if job.is_over or time.monotonic() > job.work.deadline:
                 self._bus.send(remote.host, Cancel(id))
                 self._hear_answer(remote.host, msgspec.structs.replace(timed_out(job.work), id=id))
 
-    def _update_runner(
+    def _update_executor(
         self, key: tuple[str, int, str], node: Node, offer: wire.ServiceOffer
     ) -> None:
         id, _, service = key
@@ -100,17 +100,17 @@ class RemoteTasks:
             self._runs[work.id] = RemoteRun(id, dispatcher, batch, left=len(batch.span))
             self._bus.send(id, work)
 
-        if key not in self._runners:
-            self._runners[key] = Runner(
+        if key not in self._executors:
+            self._executors[key] = Executor(
                 f"host {node.name}", Index(), offer.tasks, start, node.label
             )
-            dispatcher.add(self._runners[key])
-        runner = self._runners[key]
+            dispatcher.add(self._executors[key])
+        executor = self._executors[key]
         if not offer.workers or self._broker.is_leaving:
-            dispatcher.close(runner)
+            dispatcher.close(executor)
             return
-        performance = runner.performance.or_new(offer.performance, offer.enforced)
-        runner.update(offer.workers, offer.tasks, performance)
+        performance = executor.performance.or_new(offer.performance, offer.enforced)
+        executor.update(offer.workers, offer.tasks, performance)
         dispatcher.learn_tasks(offer.tasks)
 
     def _hear_answer(self, _: str, answer: Part | Fault) -> None:

@@ -32,7 +32,7 @@ class TaskEngine(Engine):
         self._is_open = False
         self._stopped = threading.Event()
         self._requests = self._errors = 0
-        self._channel = BufferedChannel(context.dial(), wire.to_runner)
+        self._channel = BufferedChannel(context.dial(), wire.to_executor)
         given = next(iter(service.performance[worker.id :]), None)
         self._channel.send(
             wire.Serve(name, worker.id, self._tasks.specs, given, service.enforce_performance)

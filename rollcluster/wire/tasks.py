@@ -108,5 +108,5 @@ class Ran(Message):
 
 from_caller = msgspec.msgpack.Decoder(Describe | Submit | Cancel)
 to_caller = msgspec.msgpack.Decoder(Described | Part | Fault)
-from_runner = msgspec.msgpack.Decoder(Open | Close | Ran | Fault)
-to_runner = msgspec.msgpack.Decoder(Run | Close)
+from_executor = msgspec.msgpack.Decoder(Open | Close | Ran | Fault)
+to_executor = msgspec.msgpack.Decoder(Run | Close)

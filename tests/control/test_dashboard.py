@@ -3,7 +3,7 @@
 import os
 import re
 import signal
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 from playwright.sync_api import expect
@@ -228,6 +228,67 @@ def test_the_buttons_say_what_came_of_them(site, browser):
         )
         button(page, "Reload").click()
         expect(outcome).to_have_text(re.compile(f"^The reload was refused at {CLOCK}: not now"))
+
+
+def test_someone_who_comes_late_learns_what_failed_and_goes_back(site, browser, background):
+    def deploy(tag, code=""):
+        site.deploy(tag, code, into=tag)
+        site.write(f"{tag}/REVISION", tag)
+        site.execute("ln", "-sfn", tag, "current")
+
+    deploy("good")
+    flags = ADMIN, "--chdir=current", "--threads=10", "--timeout=1", "--token=chosen-by-hand"
+    cluster = site.run("wsgi", *flags, workers=1)
+    deploy(
+        "bad",
+        """
+        def status(path):
+            if path == "/report": wait_for_note("go")
+            return 500 if path == "/checkout" else 200
+        """,
+    )
+    cluster.reload()
+    for _ in range(5):
+        cluster.request("/checkout?card=secret")
+    hung = background(cluster.request, "/report")
+    with ExitStack() as streams:
+        for _ in range(7):
+            connection = streams.enter_context(cluster.connect())
+            connection.request("GET", "/stream")
+        phone = {"viewport": {"width": 390, "height": 800}, "has_touch": True}
+        page = streams.enter_context(dashboard(browser, cluster, **phone))
+        expect(page.locator("#streams tbody tr")).to_have_count(6)
+        expect(page.locator("#running tbody tr")).to_have_text([re.compile("^GET /report")])
+        expect(page.locator("#incidents")).to_contain_text("timed out")
+    site.note("go")
+    hung.result()
+    cluster.reload()
+    assert cluster.try_restart()["state"] == "complete"
+
+    with dashboard(browser, cluster, **phone) as page:
+        incidents = page.locator("#incidents article")
+        errors, timeouts = (incidents.filter(has_text=kind) for kind in ("Errors", "Timeouts"))
+        expect(errors).to_contain_text(re.compile(f"5 of .*{CLOCK}.*on bad.*5 . GET /checkout"))
+        expect(timeouts).to_contain_text(re.compile(f"GET /report last at {CLOCK}, in web 0"))
+        assert "secret" not in page.content()
+        assert button(page, "Roll back").bounding_box()["height"] >= 44
+        button(page, "Roll back").press("Enter")
+        expect(page.get_by_role("dialog")).to_contain_text("Roll back to good")
+        button(page, "Yes, roll back").press("Enter")
+        expect(page.locator("#outcome")).to_contain_text("completegood")
+        expect(button(page, "Roll back")).to_be_focused()
+        with Traffic(cluster.port, busy=0, path="/checkout") as traffic:
+            expect_verdict(page, "good", "Serving now, after 2 incidents", "was rolled back")
+        assert traffic.versions() == {"good"}
+        expect(errors).to_contain_text(re.compile(f"ended.*{CLOCK}.*on bad"))
+        expect(page.locator("#release")).to_contain_text(re.compile("Previousbad.*had .*errors"))
+
+        button(page, "Reset").click()
+        expect(page.locator("#outcome")).to_contain_text("was reset")
+        admin = "--admin=" + cluster.status()["admin"].removeprefix("http://")
+        cluster.stop()
+        site.run("wsgi", *flags[1:], admin, workers=1)
+        expect(page.locator("#outcome")).to_be_empty()
 
 
 def test_trouble_on_another_host(site, browser):

@@ -309,6 +309,19 @@ def test_a_restart_in_place_loses_no_shared_call_and_never_doubles_the_singleton
     until(lambda: other_hosts(b) == [("a", "serving", False)])
 
 
+def test_calls_between_hosts_outlast_the_restart_of_either(site):
+    fleet = Fleet(site)
+    code = "def status(path): return rollcluster.call('jobs.echo', 200)"
+    a = fleet.host("a", code=code)
+    b = fleet.host("b", toml="[services.jobs]\nmodule = 'jobs'\nworkers = 1")
+    until(lambda: succeeds(a, "rollcluster.call('jobs.echo')"))
+    with Traffic(a.port, busy=0, path="/") as traffic:
+        for host in b, a:
+            assert host.try_restart()["state"] == "complete"
+            traffic.wait_for()
+    assert not traffic.failures
+
+
 def test_a_hub_needs_the_secret_and_can_insist_on_tls(site):
     assert "needs a secret" in site.cli("hub").stderr
     assert "needs a secret" in site.cli("run", "--cluster=nats://127.0.0.1:1").stderr

@@ -8,7 +8,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollcluster.tasks.server.dispatch import BUDGET, Dispatcher, Job, Runner
+from rollcluster.tasks.server.dispatch import BUDGET, Dispatcher, Executor, Job
 from rollcluster.tasks.server.estimates import Index
 from rollcluster.wire.tasks import Part, Spec, Submit
 
@@ -32,10 +32,10 @@ class Simulation:
             )
 
         index = Index(speed if enforced else None, enforced)
-        runner = Runner(
+        executor = Executor(
             str(number), index, {"t": Spec(retry=True)}, start, number=number, is_open=True
         )
-        self.dispatcher.add(runner)
+        self.dispatcher.add(executor)
 
     def submit(self, count):
         answers = []
@@ -50,9 +50,9 @@ class Simulation:
             assert not held_back
             return False
         self.now, _, run, count = heapq.heappop(self._endings)
-        if run in run.runner.batches:
+        if run in run.executor.batches:
             done = run.span[:count]
-            self.done_by[run.runner.number] += count
+            self.done_by[run.executor.number] += count
             self.dispatcher.finish(
                 run, [Part(0, done.start, done.stop, list(done))], self.now - run.began
             )
@@ -77,16 +77,16 @@ class Simulation:
 def test_every_piece_is_answered_exactly_once_whatever_the_workers_do(speeds, enforced, events):
     simulation, jobs, kills = Simulation(speeds, enforced), [], 0
     for event, number in events:
-        runners = [runner for runner in simulation.dispatcher.runners if runner.is_open]
-        runner = runners[number % len(runners)]
+        executors = [executor for executor in simulation.dispatcher.executors if executor.is_open]
+        executor = executors[number % len(executors)]
         if event == "submit":
             jobs.append((number, simulation.submit(number)))
         elif event == "step":
             simulation.step()
         elif event == "replace" or (kills := kills + 1) < 3:
-            simulation.add_worker(runner.number, speeds[runner.number], enforced)
+            simulation.add_worker(executor.number, speeds[executor.number], enforced)
             (simulation.dispatcher.close if event == "replace" else simulation.dispatcher.lose)(
-                runner
+                executor
             )
     simulation.run()
     for count, parts in jobs:
@@ -98,7 +98,7 @@ def test_unknown_speeds_are_learnt_within_one_map():
     simulation = Simulation([1, 4, 3, 2])
     simulation.submit(400)
     assert simulation.run() < 1.05 * 400 * PIECE / 10
-    one, *others = (runner.performance.value for runner in simulation.dispatcher.runners)
+    one, *others = (executor.performance.value for executor in simulation.dispatcher.executors)
     assert [round(value / one) for value in others] == [4, 3, 2]
 
 

@@ -9,7 +9,7 @@ import {allRollouts, isOver, keyOf, rolloutEntry, stateOf} from "./rollouts.js";
 const NAMES = {reload: "reload", rollback: "rollback", "reload-reset": "reset"};
 const MESSAGE_SECONDS = 60;  // for one that needs no action
 
-let live = null;  // the snapshot, while it is not old
+let live = null;  // the status, while it is not old
 let rollouts = [];  // as last seen
 let ours = null;  // the rollout that the last click started
 let message = null;  // about the last click's request: {at, text, tone, isWaiting, lost}
@@ -30,20 +30,20 @@ export function listenForActions(refreshNow) {
 }
 
 // Takes null while the master is out of reach.
-export function drawActions(snapshot) {
-  live = snapshot;
-  if (snapshot) {
-    if (clusterId !== snapshot.started) [clusterId, ours, message] = [snapshot.started, null, null];
-    if (message?.tone === "good" && snapshot.time > message.at + MESSAGE_SECONDS) message = null;
-    rollouts = allRollouts(snapshot);
-    if (ours) ours = rollouts.find(rollout => keyOf(rollout) === keyOf(ours)) ?? unlisted(ours, snapshot);
-    byId("scope").hidden = !snapshot.fleet;
+export function drawActions(status) {
+  live = status;
+  if (status) {
+    if (clusterId !== status.started) [clusterId, ours, message] = [status.started, null, null];
+    if (message?.tone === "good" && status.time > message.at + MESSAGE_SECONDS) message = null;
+    rollouts = allRollouts(status);
+    if (ours) ours = rollouts.find(rollout => keyOf(rollout) === keyOf(ours)) ?? unlisted(ours, status);
+    byId("scope").hidden = !status.fleet;
   }
   draw();
 }
 
-// A snapshot from before the click lacks our rollout. So does that of a master which never knew it.
-const unlisted = (rollout, snapshot) => snapshot.time <= rollout.requested + 1 ? rollout : null;
+// A status from before the click lacks our rollout. So does that of a master which never knew it.
+const unlisted = (rollout, status) => status.time <= rollout.requested + 1 ? rollout : null;
 
 function draw() {
   const isBusy = Boolean(message?.isWaiting || (ours && !isOver(ours)));

@@ -10,13 +10,13 @@ const LABEL_WIDTH = 80;  // the room that a clock time needs
 const TIME_STEPS = [10, 15, 30, 60, 120, 300];
 
 // A sample of `traffic` is a time, the requests and errors so far, and two percentiles.
-export function charts(snapshot, traffic) {
+export function charts(status, traffic) {
   const rate = column => traffic.slice(1).map((sample, i) => {
     const before = traffic[i];
     return [sample[0], (sample[column] - before[column]) / (sample[0] - before[0])];
   });
   const percentile = column => traffic.map(sample => [sample[0], sample[column] ?? null]);
-  const end = snapshot.time, start = Math.min(traffic[0]?.[0] ?? end, end - LEAST_SECONDS);
+  const end = status.time, start = Math.min(traffic[0]?.[0] ?? end, end - LEAST_SECONDS);
   return html("div", {id: "charts"},
     chart({
       id: "rate-chart", title: "Requests per second", start, end, least: 1, format: figure,

@@ -15,7 +15,7 @@ export function allIncidents({incidents, fleet}) {
   return [...incidents, ...elsewhere].sort((a, b) => (b.end === null) - (a.end === null) || b.start - a.start);
 }
 
-export function incidentEntry(incident, snapshot) {
+export function incidentEntry(incident, status) {
   const {kind, host, start, end, summary, releases, causes, isStale} = incident;
   const commonest = causes.toSorted((a, b) => b.count - a.count).slice(0, CAUSES_LISTED);
   return html("article", {"data-key": `${host} ${kind} ${start}`},
@@ -23,10 +23,10 @@ export function incidentEntry(incident, snapshot) {
       html("b", {}, KINDS[kind], host && ` on ${host}`),
       end !== null ? badge("ended") : isStale ? badge("not known to have ended", "warn") : badge("ongoing", "bad"),
       html("span", {}, summary)),
-    html("p", {}, period(incident, snapshot.time), releases.length > 0 && ", on ",
+    html("p", {}, period(incident, status.time), releases.length > 0 && ", on ",
       releases.flatMap((release, i) =>
         [i > 0 && " and ", html("code", {title: release.directory}, releaseName(release))]),
-      !host && circumstance(incident, snapshot.rollouts)),
+      !host && circumstance(incident, status.rollouts)),
     causes.length > 0 && html("ul", {}, commonest.map(cause => html("li", {"data-key": `${cause.text} ${cause.release?.revision}`},
       `${count(cause.count)} × ${cause.text} `,
       html("small", {}, `last at ${clock(cause.latest)}`, cause.worker && `, in ${cause.worker}`,
@@ -49,9 +49,9 @@ function circumstance({start}, rollouts) {
 }
 
 // "errors and crashes", if that release has had any.
-export function troubleWith(release, snapshot) {
+export function troubleWith(release, status) {
   const isIt = other => other.directory === release.directory && other.revision === release.revision;
-  if (snapshot.release && isIt(snapshot.release)) return "";  // the name does not tell them apart
-  const kinds = allIncidents(snapshot).filter(({releases}) => releases.some(isIt)).map(({kind}) => kind);
+  if (status.release && isIt(status.release)) return "";  // the name does not tell them apart
+  const kinds = allIncidents(status).filter(({releases}) => releases.some(isIt)).map(({kind}) => kind);
   return [...new Set(kinds)].join(" and ");
 }

@@ -1,4 +1,4 @@
-// Asks the master for its snapshot each second, and never lets an old one pass for live.
+// Asks the master for its status each second, and never lets an old one pass for live.
 
 import {drawActions, listenForActions} from "./actions.js";
 import {LoggedOut, api} from "./api.js";
@@ -15,7 +15,7 @@ const ROLLOUT_POLL_MS = 300;
 const OLD_AFTER_MS = 3000;
 const MEMORY_POLL_MS = 5000;  // the kernel walks every page of every worker to measure it
 
-let latest = null;  // the last snapshot
+let latest = null;  // the last status
 let askedAt = Date.now();  // when that was asked for
 let memory = {readAt: 0, byPid: new Map()};
 let wake = () => {};
@@ -24,22 +24,22 @@ async function read() {
   const now = Date.now();
   const readsMemory = now - memory.readAt > MEMORY_POLL_MS ||
     latest?.workers.some(worker => worker.state === "serving" && !memory.byPid.has(worker.pid));
-  const [snapshot, traffic] = await Promise.all([
+  const [status, traffic] = await Promise.all([
     api(readsMemory ? "status" : "status?memory=0"), api("traffic"),
   ]);
-  if (readsMemory) memory = {readAt: now, byPid: new Map(snapshot.workers.map(w => [w.pid, w.memory]))};
-  for (const worker of snapshot.workers) worker.memory = memory.byPid.get(worker.pid);
-  return [snapshot, traffic];
+  if (readsMemory) memory = {readAt: now, byPid: new Map(status.workers.map(w => [w.pid, w.memory]))};
+  for (const worker of status.workers) worker.memory = memory.byPid.get(worker.pid);
+  return [status, traffic];
 }
 
-function draw(snapshot, traffic) {
-  show(byId("name"), snapshot.name);
-  show(byId("where"), `${snapshot.listening.join(", ")} · master ${snapshot.pid}`,
-    ` · up ${age(snapshot.uptime)}`);
+function draw(status, traffic) {
+  show(byId("name"), status.name);
+  show(byId("where"), `${status.listening.join(", ")} · master ${status.pid}`,
+    ` · up ${age(status.uptime)}`);
   show(byId("figures"),
-    sectionsAbove(snapshot), tiles(snapshot, traffic), charts(snapshot, traffic), sectionsBelow(snapshot));
-  drawVerdict(snapshot);
-  drawActions(snapshot);
+    sectionsAbove(status), tiles(status, traffic), charts(status, traffic), sectionsBelow(status));
+  drawVerdict(status);
+  drawActions(status);
   document.body.classList.remove("old");
 }
 
@@ -52,16 +52,16 @@ function markOld(error) {
 // Returns whether it is worth asking again.
 async function refresh() {
   const began = Date.now();
-  // Counted from the last snapshot, which is long ago if the computer has slept. A hidden tab's
+  // Counted from the last status, which is long ago if the computer has slept. A hidden tab's
   // timers are slowed on purpose, so there the wait begins now.
   const patience = document.hidden ? OLD_AFTER_MS : Math.max(askedAt + OLD_AFTER_MS - began, 500);
   const isMarked = document.body.classList.contains("old");
   const overdue = setTimeout(() => isMarked || markOld(new Error("The master has not answered yet.")), patience);
   try {
-    const [snapshot, traffic] = await read();
-    if (latest && snapshot.version !== latest.version) location.reload();  // its page may differ
-    draw(snapshot, traffic);
-    [latest, askedAt] = [snapshot, began];
+    const [status, traffic] = await read();
+    if (latest && status.version !== latest.version) location.reload();  // its page may differ
+    draw(status, traffic);
+    [latest, askedAt] = [status, began];
     return true;
   } catch (error) {
     markOld(error);

@@ -11,9 +11,9 @@ const LISTED = 6;  // of rollouts, of requests in flight, and of streams
 const INCIDENTS_LISTED = 4;
 const SLOW_SECONDS = 1;  // quicker requests would come and go faster than anyone can read
 
-export const sectionsAbove = snapshot => [incidents, release].map(make => make(snapshot));
-export const sectionsBelow = snapshot =>
-  [slowRequests, workers, streams, services, hosts, rollouts].map(make => make(snapshot));
+export const sectionsAbove = status => [incidents, release].map(make => make(status));
+export const sectionsBelow = status =>
+  [slowRequests, workers, streams, services, hosts, rollouts].map(make => make(status));
 
 function section(id, title, hint, ...content) {
   return html("section", {id}, html("h2", {}, title, hint && html("small", {}, hint)), ...content);
@@ -31,20 +31,20 @@ function table(rows, keyOf, columns) {
 const prose = text => html("span", {class: "prose"}, text);
 const slotOf = worker => `${worker.pool} ${worker.id}`;
 
-function incidents(snapshot) {
-  const entries = allIncidents(snapshot).map(incident => incidentEntry(incident, snapshot));
+function incidents(status) {
+  const entries = allIncidents(status).map(incident => incidentEntry(incident, status));
   if (entries.length === 0) return null;
   const rest = entries.splice(INCIDENTS_LISTED);
   return section("incidents", "Incidents", "of the last hour", entries,
     rest.length > 0 && html("details", {}, html("summary", {}, `${rest.length} more`), rest));
 }
 
-function release(snapshot) {
-  const {release, generation, on_disk, on_disk_is, awaiting_restart, rollback} = snapshot;
+function release(status) {
+  const {release, generation, on_disk, on_disk_is, awaiting_restart, rollback} = status;
   if (!release) return null;
   const fact = (name, ...text) => [html("dt", {"data-key": name}, name), html("dd", {"data-key": name}, ...text)];
   const kept = rollback.kept_until && `, kept in memory until ${clock(rollback.kept_until)}`;
-  const trouble = rollback.release && troubleWith(rollback.release, snapshot);
+  const trouble = rollback.release && troubleWith(rollback.release, status);
   return section("release", "Release", null, html("dl", {},
     fact("Serving", releaseIdentity(release), `, as generation ${generation}`),
     on_disk && fact("On disk", releaseIdentity(on_disk), " ", badge(on_disk_is, "warn")),
@@ -73,8 +73,8 @@ function workers({workers, at_strength}) {
   }));
 }
 
-const slowRequests = snapshot => inFlight(snapshot, false, "running", "Slow requests", "not answered yet");
-const streams = snapshot => inFlight(snapshot, true, "streams", "Streams", "being answered, so their age is no fault");
+const slowRequests = status => inFlight(status, false, "running", "Slow requests", "not answered yet");
+const streams = status => inFlight(status, true, "streams", "Streams", "being answered, so their age is no fault");
 
 function inFlight({workers}, areStreams, id, title, hint) {
   const oldest = workers
@@ -128,7 +128,7 @@ function hosts({fleet, nodes, state, release}) {
   }));
 }
 
-function rollouts(snapshot) {
-  const newest = allRollouts(snapshot).slice(-LISTED).reverse();
+function rollouts(status) {
+  const newest = allRollouts(status).slice(-LISTED).reverse();
   return section("rollouts", "Rollouts", null, newest.map(rollout => rolloutEntry(rollout)));
 }

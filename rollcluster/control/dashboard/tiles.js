@@ -3,17 +3,17 @@
 import {html} from "./dom.js";
 import {clock, count, counted, duration, figure, megabytes, percent, sum} from "./format.js";
 
-const RECENT_SECONDS = 10;  // as for the snapshot's percentiles
+const RECENT_SECONDS = 10;  // as for the status's percentiles
 
-export function tiles(snapshot, traffic) {
+export function tiles(status, traffic) {
   const recent = recentTraffic(traffic);
   return html("div", {id: "tiles"},
-    strength(snapshot),
-    tile("rate", "Requests per second", figure(recent.rate), `${count(snapshot.totals.requests)} in all`),
-    failures(snapshot, recent),
-    latency(snapshot),
-    load(snapshot),
-    tile("cache", "Cache", megabytes(snapshot.cache.size), counted(snapshot.cache.entries, "entry", "entries")));
+    strength(status),
+    tile("rate", "Requests per second", figure(recent.rate), `${count(status.totals.requests)} in all`),
+    failures(status, recent),
+    latency(status),
+    load(status),
+    tile("cache", "Cache", megabytes(status.cache.size), counted(status.cache.entries, "entry", "entries")));
 }
 
 function tile(id, label, value, detail, tone = "") {

@@ -16,35 +16,35 @@ const HEADLINES = {
 };
 const ICON_COLOURS = {good: "#1a9c4b", busy: "#2563eb", warn: "#e08a00", bad: "#d62c2c"};
 
-export function drawVerdict(snapshot) {
-  const elsewhere = (snapshot.fleet?.hosts ?? []).map(troubleOf).filter(Boolean);
-  const isFailing = snapshot.incidents.some(({kind, end}) => kind === "errors" && end === null);
-  let tone = isFailing ? "bad" : toneOf(snapshot.state);
-  let headline = HEADLINES[snapshot.state], title = snapshot.state;
+export function drawVerdict(status) {
+  const elsewhere = (status.fleet?.hosts ?? []).map(troubleOf).filter(Boolean);
+  const isFailing = status.incidents.some(({kind, end}) => kind === "errors" && end === null);
+  let tone = isFailing ? "bad" : toneOf(status.state);
+  let headline = HEADLINES[status.state], title = status.state;
   if (elsewhere.length && ["good", "busy"].includes(tone)) {
     const hosts = counted(elsewhere.length, "other host is", "other hosts are");
     [tone, headline, title] = ["warn", `This host serves, but ${hosts} not well`, `${hosts} not well`];
   }
-  const incidents = allIncidents(snapshot).length;
+  const incidents = allIncidents(status).length;
   if (incidents && tone === "good") headline = `Serving now, after ${counted(incidents, "incident")} in the last hour`;
   draw({
     tone, headline,
-    title: `${snapshot.name}: ${title}`,
-    problems: [...snapshot.problems, ...elsewhere],
-    notes: snapshot.notices.map(notice => `Note: ${notice}`),
+    title: `${status.name}: ${title}`,
+    problems: [...status.problems, ...elsewhere],
+    notes: status.notices.map(notice => `Note: ${notice}`),
   });
 }
 
-// `snapshot` is the last one that came, if any did.
-export function drawSilence(snapshot, error) {
+// `status` is the last one that came, if any did.
+export function drawSilence(status, error) {
   const isLoggedOut = error instanceof LoggedOut;
-  const since = snapshot ? ` since ${clock(snapshot.time)}` : "";
+  const since = status ? ` since ${clock(status.time)}` : "";
   draw({
     tone: "bad",
     headline: isLoggedOut ? "Logged out" : `No answer${since}`,
-    title: `${snapshot?.name ?? "rollcluster"}: ${isLoggedOut ? "logged out" : "no answer"}`,
+    title: `${status?.name ?? "rollcluster"}: ${isLoggedOut ? "logged out" : "no answer"}`,
     problems: [error.message],
-    notes: snapshot ? [`The figures below are old. They are from ${clock(snapshot.time)}.`] : [],
+    notes: status ? [`The figures below are old. They are from ${clock(status.time)}.`] : [],
   });
 }
 

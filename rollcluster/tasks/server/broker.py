@@ -11,7 +11,7 @@ from rollcluster.common.hashring import owner
 from rollcluster.config.fields import suggest
 from rollcluster.control.snapshot import IndexStatus, ServiceState, ServiceStatus
 from rollcluster.settings import Service
-from rollcluster.tasks.server.dispatch import BUDGET, Batch, Dispatcher, Job, Runner
+from rollcluster.tasks.server.dispatch import BUDGET, Batch, Dispatcher, Executor, Job
 from rollcluster.tasks.server.estimates import Index
 from rollcluster.tasks.server.running import (
     RunningBatch,
@@ -57,7 +57,7 @@ class Broker:
         self.remote_codecs: dict[str, wire.Described] = {}
         self.is_leaving = False  # for a restart: no call is to go between hosts
         self._callers: set[_Caller] = set()
-        self._workers: dict[Runner, tuple[Peer, wire.Serve, int]] = {}
+        self._workers: dict[Executor, tuple[Peer, wire.Serve, int]] = {}
         self._patient_until = 0.0
         self._nodes = nodes  # this host's own first
         self._watchers: list[Callable[[], None]] = []
@@ -109,7 +109,7 @@ class Broker:
 
     def pump(self, dispatcher: Dispatcher) -> None:
         if dispatcher.pump(time.monotonic()) and dispatcher not in self._reconsidering:
-            self._reconsidering.add(dispatcher)  # the faster runner may turn out late
+            self._reconsidering.add(dispatcher)  # the faster executor may turn out late
             self._loop.call_later(_RECONSIDER_AFTER, self._reconsider, dispatcher)
 
     def _reconsider(self, dispatcher: Dispatcher) -> None:
@@ -147,17 +147,17 @@ class Broker:
         callers = list(self._callers)
         owners = {job: index for index, each in enumerate(callers) for job in each.jobs.values()}
         waiting = [job for dispatcher in self.dispatchers.values() for job in dispatcher.queue]
-        running = [batch.job for runner in self._workers for batch in runner.batches]
+        running = [batch.job for executor in self._workers for batch in executor.batches]
         jobs = {job: index for index, job in enumerate(dict.fromkeys([*waiting, *running]))}
         workers = []
-        for runner, (peer, serve, pid) in self._workers.items():
-            batches = (RunningBatch(jobs[b.job], _ends(b.span), b.began) for b in runner.batches)
+        for executor, (peer, serve, pid) in self._workers.items():
+            batches = (RunningBatch(jobs[b.job], _ends(b.span), b.began) for b in executor.batches)
             workers.append(
                 RunningServiceWorker(
                     peer=peer.hand_over(),
                     pid=pid,
                     serve=serve,
-                    is_open=runner.is_open,
+                    is_open=executor.is_open,
                     batch=next(batches, None),
                 )
             )
@@ -198,24 +198,24 @@ class Broker:
 
     def _adopt_worker(self, worker: RunningServiceWorker, jobs: Sequence[Job]) -> None:
         service = worker.serve.service
-        peer, dispatcher = Peer.adopt(worker.peer, wire.from_runner), self.dispatchers[service]
-        runner = self._attend_worker(peer, worker.serve, worker.pid)
+        peer, dispatcher = Peer.adopt(worker.peer, wire.from_executor), self.dispatchers[service]
+        executor = self._attend_worker(peer, worker.serve, worker.pid)
         if worker.is_open or worker.batch:
-            self._performances[service, runner.number] = runner.performance
-            dispatcher.add(runner)
-            runner.is_open = worker.is_open
+            self._performances[service, executor.number] = executor.performance
+            dispatcher.add(executor)
+            executor.is_open = worker.is_open
         if batch := worker.batch:
-            dispatcher.occupy(Batch(jobs[batch.job], runner, range(*batch.span), batch.began))
+            dispatcher.occupy(Batch(jobs[batch.job], executor, range(*batch.span), batch.began))
         self._loop.call_soon(self.pump, dispatcher)
 
     def _outside_work(self) -> tuple[list[Job], list[Batch]]:
         """What waits, and what runs."""
         own = {job for caller in self._callers for job in caller.jobs.values()}
         dispatchers = self.dispatchers.values()
-        batches = [batch for each in dispatchers for r in each.runners for batch in r.batches]
+        batches = [batch for each in dispatchers for e in each.executors for batch in e.batches]
         return (
             [job for each in dispatchers for job in each.queue if job not in own],
-            [b for b in batches if not b.job.is_over and (b.runner.host or b.job not in own)],
+            [b for b in batches if not b.job.is_over and (b.executor.host or b.job not in own)],
         )
 
     def _attend_caller(self, peer: Peer, first: Message, _pid: int) -> None:
@@ -240,57 +240,57 @@ class Broker:
         peer.take_over(wire.from_caller, hear, hang_up)
         return caller
 
-    def _attend_worker(self, peer: Peer, serve: wire.Serve, pid: int) -> Runner:
+    def _attend_worker(self, peer: Peer, serve: wire.Serve, pid: int) -> Executor:
         def start(batch: Batch) -> None:
             peer.send(wire.Run(batch.work(0), BUDGET))
 
         def hear(message: Message, _: Sequence[int]) -> None:
             if isinstance(message, wire.Ran):
-                dispatcher.finish(runner.batches[0], [message.part], message.seconds)
+                dispatcher.finish(executor.batches[0], [message.part], message.seconds)
             elif isinstance(message, wire.Fault):
-                dispatcher.fail(runner.batches[0], message)
+                dispatcher.fail(executor.batches[0], message)
             elif isinstance(message, wire.Open):
-                if runner not in dispatcher.runners:
-                    self._performances[slot] = runner.performance
-                    dispatcher.add(runner)
-                runner.open()
+                if executor not in dispatcher.executors:
+                    self._performances[slot] = executor.performance
+                    dispatcher.add(executor)
+                executor.open()
                 self._tell_watchers()
             else:
-                dispatcher.close(runner)
+                dispatcher.close(executor)
                 peer.send(message)
             self.pump(dispatcher)
 
         def hang_up() -> None:
-            del self._workers[runner]
-            if runner in dispatcher.runners:
-                dispatcher.lose(runner)
+            del self._workers[executor]
+            if executor in dispatcher.executors:
+                dispatcher.lose(executor)
                 self.pump(dispatcher)
                 self._tell_watchers()
 
         dispatcher, slot = self.dispatchers[serve.service], (serve.service, serve.number)
         performance = self._performances[slot].or_new(serve.performance, serve.enforce_performance)
-        runner = Runner(
+        executor = Executor(
             f"worker {serve.number} ({pid})", performance, serve.tasks, start, number=serve.number
         )
-        self._workers[runner] = peer, serve, pid
-        peer.take_over(wire.from_runner, hear, hang_up)
-        return runner
+        self._workers[executor] = peer, serve, pid
+        peer.take_over(wire.from_executor, hear, hang_up)
+        return executor
 
     def describe(self) -> dict[str, ServiceStatus]:
         described = {}
         declared = self.declared()
         for name in sorted({*declared, *self.remote_codecs}):
             dispatcher = self.dispatchers[name]
-            runners = sorted((r for r in dispatcher.runners if r.is_open), key=Runner.rank)
-            tasks = {task for runner in runners for task in runner.tasks}
+            executors = sorted((e for e in dispatcher.executors if e.is_open), key=Executor.rank)
+            tasks = {task for executor in executors for task in executor.tasks}
             size = declared[name][1] if name in declared else None
-            serving = len({runner.number for runner in runners if not runner.host})
+            serving = len({executor.number for executor in executors if not executor.host})
             described[name] = ServiceStatus(
                 state=_state(size, serving),
                 workers=size or 0,
                 serving=serving,
                 queued=len(dispatcher.queue),
-                performance={r.host or str(r.number): _described(r.performance) for r in runners},
+                performance={e.host or str(e.number): _described(e.performance) for e in executors},
                 resources={task: _described(dispatcher.resources[task]) for task in sorted(tasks)},
             )
         return described
@@ -305,12 +305,12 @@ class Broker:
         return self.remote_codecs.get(name) or self._unknown(name)
 
     def _refusal(self, name: str, host: str | None) -> wire.Fault | None:
-        """Why work for that service and host cannot wait for a runner, if it cannot."""
+        """Why work for that service and host cannot wait for an executor, if it cannot."""
         declared = self.declared().get(name)
         if not host and declared and declared[1]:
             return None
-        runners = self.dispatchers[name].runners if name in self.dispatchers else []
-        if any(runner.is_open and host in (None, runner.host) for runner in runners):
+        executors = self.dispatchers[name].executors if name in self.dispatchers else []
+        if any(executor.is_open and host in (None, executor.host) for executor in executors):
             return None
         if self._is_patient and name in self.remote_codecs and host != "":
             return None

@@ -1,8 +1,8 @@
-"""Decides which runner does which pieces of which job. No I/O, no clock.
+"""Decides which executor does which pieces of which job. No I/O, no clock.
 
-Jobs wait here and not at the runners, so one that times out or is cancelled never starts. A free
-runner takes the next job unless faster ones are expected to finish it first. A runner is a local
-worker, or another host with all its workers, which splits what it gets again.
+Jobs wait here and not at the executors, so one that times out or is cancelled never starts. A free
+executor takes the next job unless faster ones are expected to finish it first. An executor is a
+local worker, or another host with all its workers, which splits what it gets again.
 """
 
 import bisect
@@ -36,8 +36,8 @@ class Job:
         self.reply = reply
         self.host = host  # where it must run: "" for here, None for anywhere
         self.size = sum(map(len, work.pieces or ()))
-        self.spans = [range(work.start, work.stop)]  # free for any runner; the last goes first
-        self.shares: dict[Runner, range] = {}
+        self.spans = [range(work.start, work.stop)]  # free for any executor; the last goes first
+        self.shares: dict[Executor, range] = {}
         self.is_split = work.stop - work.start == 1
         self.unanswered = work.stop - work.start
         self.losses: dict[int, int] = {}  # by the piece that a lost batch began with
@@ -57,7 +57,7 @@ class Job:
 
 
 @dataclass(eq=False, slots=True)
-class Runner:
+class Executor:
     name: str
     performance: Index  # of each of its workers
     tasks: Mapping[str, Spec]
@@ -95,14 +95,14 @@ class Runner:
 
 @dataclass(eq=False, slots=True)
 class Batch:
-    """The pieces of a job that one runner has been given."""
+    """The pieces of a job that one executor has been given."""
 
     job: Job
-    runner: Runner
+    executor: Executor
     span: range
     began: float
     expected: float = 0
-    lanes: int = 0  # how many of the runner's workers it takes
+    lanes: int = 0  # how many of the executor's workers it takes
 
     def work(self, id: int) -> Submit:
         whole, span = self.job.work, self.span
@@ -111,10 +111,10 @@ class Batch:
 
 
 class Dispatcher:
-    """One service's queue and runners. Call `pump` after any change."""
+    """One service's queue and executors. Call `pump` after any change."""
 
     def __init__(self) -> None:
-        self.runners: list[Runner] = []
+        self.executors: list[Executor] = []
         self.queue: OrderedDict[Job, None] = OrderedDict()
         self.estimates = Estimates()
         self.resources: dict[str, Index] = {}
@@ -122,11 +122,11 @@ class Dispatcher:
 
     @property
     def is_idle(self) -> bool:
-        return not self.queue and not any(runner.batches for runner in self.runners)
+        return not self.queue and not any(executor.batches for executor in self.executors)
 
-    def add(self, runner: Runner) -> None:
-        self.runners.append(runner)
-        self.learn_tasks(runner.tasks)
+    def add(self, executor: Executor) -> None:
+        self.executors.append(executor)
+        self.learn_tasks(executor.tasks)
 
     def learn_tasks(self, tasks: Mapping[str, Spec]) -> None:
         for name, spec in tasks.items():
@@ -134,17 +134,17 @@ class Dispatcher:
             self.resources[name] = known.or_new(spec.resource, spec.enforce_resource)
 
     def can_run(self, job: Job) -> bool:
-        for runner in self.runners:  # noqa: SIM110 (a generator costs each call a microsecond)
-            if runner.suits(job):
+        for executor in self.executors:  # noqa: SIM110 (a generator costs each call a microsecond)
+            if executor.suits(job):
                 return True
         return False
 
     def submit(self, job: Job, now: float) -> None:
         if not self.queue and job.unanswered == 1 and now < job.work.deadline:
             # The usual case, and what `pump` would do after a detour through the queue.
-            runner = self._best_free_runner(now)
-            if runner and runner.suits(job) and not self._faster_will_do(runner, job, now):
-                self._launch(runner, job, job.spans.pop(), now)
+            executor = self._best_free_executor(now)
+            if executor and executor.suits(job) and not self._faster_will_do(executor, job, now):
+                self._launch(executor, job, job.spans.pop(), now)
                 return
         if len(self.queue) >= MAX_QUEUED or self._queued_size + job.size > MAX_QUEUED_SIZE:
             text = f"{len(self.queue)} calls wait for {job.work.task}; call less, or add workers"
@@ -163,7 +163,7 @@ class Dispatcher:
 
     def finish(self, batch: Batch, parts: Sequence[Part], seconds: float) -> None:
         """A batch has ended well, with the first of its pieces done or all of them."""
-        job, runner, done = batch.job, batch.runner, 0
+        job, executor, done = batch.job, batch.executor, 0
         for part in parts:
             done += part.stop - part.start
             if not job.is_over:
@@ -171,34 +171,34 @@ class Dispatcher:
                 job.is_over, part.id = not job.unanswered, job.work.id
                 job.reply(part)
         self._vacate(batch)
-        rounds = math.ceil(done / runner.width)
-        self.estimates.learn(self.resources[job.task], runner.performance, seconds, rounds)
+        rounds = math.ceil(done / executor.width)
+        self.estimates.learn(self.resources[job.task], executor.performance, seconds, rounds)
         if not job.is_over:
-            self._give_back(job, runner, batch.span[done:])
+            self._give_back(job, executor, batch.span[done:])
 
     def fail(self, batch: Batch, fault: Fault) -> None:
-        job, runner = batch.job, self._vacate(batch)
+        job, executor = batch.job, self._vacate(batch)
         job.losses[batch.span.start] = losses = job.losses.get(batch.span.start, 0) + 1
-        spec = runner.tasks.get(job.task, Spec())
+        spec = executor.tasks.get(job.task, Spec())
         may_rerun = fault.kind == "WorkerLost" and spec.retry
         never_began = fault.kind == "ServiceStopped" and len(batch.span) == 1
         if (may_rerun or never_began) and losses < MAX_ATTEMPTS and not job.is_over:
-            self._give_back(job, runner, batch.span)
+            self._give_back(job, executor, batch.span)
         else:
             self.end(job, fault)
 
-    def close(self, runner: Runner) -> None:
-        runner.is_open = False
+    def close(self, executor: Executor) -> None:
+        executor.is_open = False
         for job in self.queue:
-            if share := job.shares.pop(runner, None):
+            if share := job.shares.pop(executor, None):
                 job.spans.append(share)
 
-    def lose(self, runner: Runner) -> None:
-        self.close(runner)
-        self.runners.remove(runner)
-        for batch in list(runner.batches):
+    def lose(self, executor: Executor) -> None:
+        self.close(executor)
+        self.executors.remove(executor)
+        for batch in list(executor.batches):
             text = (
-                f"{runner.name} went away during {batch.job.work.task}; see the log, "
+                f"{executor.name} went away during {batch.job.work.task}; see the log, "
                 "and mark the task retry=True if it is safe to run twice"
             )
             self.fail(batch, Fault(0, "WorkerLost", text))
@@ -209,41 +209,41 @@ class Dispatcher:
                 self.end(job, timed_out(job.work))
             else:
                 self._refuse_if_unknown(job)
-        performances = {id(r.performance): r.performance for r in self.runners}
+        performances = {id(e.performance): e.performance for e in self.executors}
         self.estimates.recentre(self.resources.values(), performances.values())
 
     def pump(self, now: float) -> bool:
-        """Start what should start, and say whether a free runner was held back."""
+        """Start what should start, and say whether a free executor was held back."""
         held_back = False
-        passed: list[Runner] = []
-        while self.queue and (runner := self._best_free_runner(now, passed)):
-            job = self._next_job(runner, now)
-            if job and (runner in job.shares or not self._faster_will_do(runner, job, now)):
-                self._start(runner, job, now)
+        passed: list[Executor] = []
+        while self.queue and (executor := self._best_free_executor(now, passed)):
+            job = self._next_job(executor, now)
+            if job and (executor in job.shares or not self._faster_will_do(executor, job, now)):
+                self._start(executor, job, now)
             else:
-                passed.append(runner)
+                passed.append(executor)
                 held_back = held_back or job is not None
         return held_back
 
-    def _best_free_runner(self, now: float, passed: Sequence[Runner] = ()) -> Runner | None:
+    def _best_free_executor(self, now: float, passed: Sequence[Executor] = ()) -> Executor | None:
         best = None
-        for runner in self.runners:
-            if runner.is_open and runner.used < runner.width and runner not in passed:
-                if runner.is_due_for_measuring(now):
-                    return runner
-                if best is None or runner.performance.value > best.performance.value:
-                    best = runner
+        for executor in self.executors:
+            if executor.is_open and executor.used < executor.width and executor not in passed:
+                if executor.is_due_for_measuring(now):
+                    return executor
+                if best is None or executor.performance.value > best.performance.value:
+                    best = executor
         return best
 
-    def _next_job(self, runner: Runner, now: float) -> Job | None:
+    def _next_job(self, executor: Executor, now: float) -> Job | None:
         expired, found = [], None
         for job in self.queue:
             if now >= job.work.deadline:
                 expired.append(job)
-            elif runner.suits(job):
+            elif executor.suits(job):
                 if not job.is_split:
                     self._split(job)
-                if job.spans or runner in job.shares:
+                if job.spans or executor in job.shares:
                     found = job
                     break
         for job in expired:
@@ -251,25 +251,25 @@ class Dispatcher:
         return found
 
     def _split(self, job: Job) -> None:
-        """Enforced indices fix each runner's share. Estimated ones are followed batch by batch."""
+        """Enforced indices fix each executor's share. Estimates are followed batch by batch."""
         job.is_split = True
-        runners = sorted((r for r in self.runners if r.suits(job)), key=Runner.rank)
-        if all(runner.performance.enforced for runner in runners):
+        executors = sorted((e for e in self.executors if e.suits(job)), key=Executor.rank)
+        if all(executor.performance.enforced for executor in executors):
             whole = job.spans.pop()
-            weights = list(itertools.accumulate(runner.weight for runner in runners))
+            weights = list(itertools.accumulate(executor.weight for executor in executors))
             cuts = [0, *(round(len(whole) * weight / weights[-1]) for weight in weights[:-1])]
             shares = (whole[start:stop] for start, stop in itertools.pairwise([*cuts, len(whole)]))
-            job.shares = {r: share for r, share in zip(runners, shares, strict=True) if share}
+            job.shares = {e: share for e, share in zip(executors, shares, strict=True) if share}
 
-    def _faster_will_do(self, runner: Runner, job: Job, now: float) -> bool:
-        """Whether faster runners would finish all that waits before this one finished a piece."""
-        speed, cost = runner.performance.value, self._cost(job)
+    def _faster_will_do(self, executor: Executor, job: Job, now: float) -> bool:
+        """Whether faster executors would finish all that waits before this one finished a piece."""
+        speed, cost = executor.performance.value, self._cost(job)
         if cost / speed < WORTH_WAITING or not self.resources[job.task].measured:
             return False
-        if runner.is_due_for_measuring(now):
+        if executor.is_due_for_measuring(now):
             return False
         waits = {
-            r: _wait(r, now) for r in self.runners if r.performance.value > speed and r.suits(job)
+            e: _wait(e, now) for e in self.executors if e.performance.value > speed and e.suits(job)
         }
         if not waits:
             return False
@@ -280,50 +280,50 @@ class Dispatcher:
         all_done = backlog / sum(other.weight for other in waits)
         return max(first_done, all_done) + WORTH_WAITING < cost / speed
 
-    def _start(self, runner: Runner, job: Job, now: float) -> None:
-        is_share = runner in job.shares
-        source = job.shares.pop(runner) if is_share else job.spans.pop()
-        count = 1 if len(source) == 1 else self._batch_length(runner, job, source, is_share)
+    def _start(self, executor: Executor, job: Job, now: float) -> None:
+        is_share = executor in job.shares
+        source = job.shares.pop(executor) if is_share else job.spans.pop()
+        count = 1 if len(source) == 1 else self._batch_length(executor, job, source, is_share)
         if rest := source[count:]:
             if is_share:
-                job.shares[runner] = rest
+                job.shares[executor] = rest
             else:
                 job.spans.append(rest)
         if job.spans or job.shares:
             self.queue.move_to_end(job)  # so that a long map does not starve calls
         else:
             self._dequeue(job)
-        self._launch(runner, job, source[:count], now)
+        self._launch(executor, job, source[:count], now)
 
-    def _launch(self, runner: Runner, job: Job, span: range, now: float) -> None:
-        batch = Batch(job, runner, span, now)
-        runner.start(batch)  # first, so that the rest is done while the worker wakes
+    def _launch(self, executor: Executor, job: Job, span: range, now: float) -> None:
+        batch = Batch(job, executor, span, now)
+        executor.start(batch)  # first, so that the rest is done while the worker wakes
         self.occupy(batch)
 
     def occupy(self, batch: Batch) -> None:
         """Count it as running."""
-        runner = batch.runner
-        batch.lanes = min(len(batch.span), runner.width)
-        rounds = math.ceil(len(batch.span) / runner.width)
-        batch.expected = self._cost(batch.job) * rounds / runner.performance.value
-        runner.batches.append(batch)
-        runner.used += batch.lanes
-        runner.last_started = batch.began
+        executor = batch.executor
+        batch.lanes = min(len(batch.span), executor.width)
+        rounds = math.ceil(len(batch.span) / executor.width)
+        batch.expected = self._cost(batch.job) * rounds / executor.performance.value
+        executor.batches.append(batch)
+        executor.used += batch.lanes
+        executor.last_started = batch.began
 
-    def _batch_length(self, runner: Runner, job: Job, source: range, is_share: bool) -> int:
+    def _batch_length(self, executor: Executor, job: Job, source: range, is_share: bool) -> int:
         pieces = job.work.pieces
-        takes_segments = runner.tasks[job.task].segment and pieces is None
+        takes_segments = executor.tasks[job.task].segment and pieces is None
         count: float = len(source)
         if not is_share:
-            # Batches shrink towards the end, so that all runners finish together.
-            fraction = runner.weight / sum(r.weight for r in self.runners if r.suits(job))
+            # Batches shrink towards the end, so that all executors finish together.
+            fraction = executor.weight / sum(e.weight for e in self.executors if e.suits(job))
             left = len(source) + job.unassigned
             least = (job.work.stop - job.work.start) / 32 if takes_segments else 0
             count = max(left, least) * fraction / 4
-        if not takes_segments and not (is_share and runner.host):
+        if not takes_segments and not (is_share and executor.host):
             measured = self.resources[job.task].measured
-            count = min(count, BUDGET * runner.weight / self._cost(job) if measured else 0)
-        count = max(math.ceil(count), runner.width - runner.used)
+            count = min(count, BUDGET * executor.weight / self._cost(job) if measured else 0)
+        count = max(math.ceil(count), executor.width - executor.used)
         if pieces is None:
             return count
         first = source.start - job.work.start
@@ -334,30 +334,34 @@ class Dispatcher:
         resource = self.resources.get(job.task)
         return self.estimates.unit * resource.value if resource else 0
 
-    def _give_back(self, job: Job, runner: Runner, span: range) -> None:
+    def _give_back(self, job: Job, executor: Executor, span: range) -> None:
         if not span:
             return
-        if runner.is_open and runner.performance.enforced and job.work.stop - job.work.start > 1:
-            share = job.shares.get(runner, span[len(span) :])
+        if (
+            executor.is_open
+            and executor.performance.enforced
+            and job.work.stop - job.work.start > 1
+        ):
+            share = job.shares.get(executor, span[len(span) :])
             if share.start == span.stop:
-                job.shares[runner] = range(span.start, share.stop)
+                job.shares[executor] = range(span.start, share.stop)
                 span = span[:0]
         if span:
             job.spans.append(span)
         self._enqueue(job)
 
     def _refuse_if_unknown(self, job: Job) -> bool:
-        for runner in self.runners:
-            if job.task in runner.tasks:
+        for executor in self.executors:
+            if job.task in executor.tasks:
                 return False
-        if self.runners:
-            self.end(job, unknown_task(job.work, self.runners[-1].tasks))
+        if self.executors:
+            self.end(job, unknown_task(job.work, self.executors[-1].tasks))
         return job.is_over
 
-    def _vacate(self, batch: Batch) -> Runner:
-        batch.runner.batches.remove(batch)
-        batch.runner.used -= batch.lanes
-        return batch.runner
+    def _vacate(self, batch: Batch) -> Executor:
+        batch.executor.batches.remove(batch)
+        batch.executor.used -= batch.lanes
+        return batch.executor
 
     def _enqueue(self, job: Job) -> None:
         if job not in self.queue:
@@ -370,8 +374,8 @@ class Dispatcher:
             self._queued_size -= job.size
 
 
-def _wait(runner: Runner, now: float) -> float:
+def _wait(executor: Executor, now: float) -> float:
     """Until it has room. A batch that is overdue is expected to take as much longer again."""
-    if runner.used < runner.width:
+    if executor.used < executor.width:
         return 0
-    return min(abs(batch.began + batch.expected - now) for batch in runner.batches)
+    return min(abs(batch.began + batch.expected - now) for batch in executor.batches)
