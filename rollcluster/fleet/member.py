@@ -89,6 +89,7 @@ class FleetMember:
 
     def resume(self) -> None:
         self._membership.rejoin()
+        self._cache.resume()
 
     async def leave(self) -> None:
         await self._say_goodbye()

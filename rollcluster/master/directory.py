@@ -46,7 +46,6 @@ class Directory:
         self._host = socket.gethostname()
         self._watchers: list[Callable[[], None]] = []
         self.own = self._describe()
-        self.refresh()
 
     @property
     def handlers(self) -> Handlers:

@@ -62,7 +62,7 @@ class Master:
         self.access = Access(state.token)
         self.history = History(state.rollouts, state.rollout_keys)
         self.statistics = Statistics(state.totals, state.traffic, state.crashes, state.incidents)
-        self.cache = CacheServer(settings, state.cache)
+        self.cache = CacheServer(settings, state.cache, state.fixed.get("cache_file"))
         self._hooks_have_run_for = state.generation if state.hooks_have_run else None
 
         # Processes

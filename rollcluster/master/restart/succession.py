@@ -63,6 +63,8 @@ def adopt(master: Master, state: RestartState) -> None:
 def commit(master: Master, state: RestartState) -> None:
     """The steps of taking over that cannot be taken back. None of them can end the master."""
     master.resources.claims.own()
+    master.cache.commit()
+    master.directory.refresh()
     try:
         changes.update_sockets(state, master.resources)
     except OSError as error:
@@ -96,8 +98,9 @@ def _execute(master: Master, successor: Successor) -> NoReturn:
     """Nothing is awaited here, so nothing changes. An exception takes back every step."""
     with ExitStack() as undo:
         master.resources.log_writer.flush()
+        cache = undo.enter_context(master.cache.handing_over(successor.verdict.cache_layout))
         state, fds = _gather(master, successor)
-        state = msgspec.structs.replace(state, cache=tuple(master.cache.hand_over()))
+        state = msgspec.structs.replace(state, cache=tuple(cache))
         state_file = write_state(state)
         undo.callback(os.close, state_file)
         for fd in state_file, *state.cache, *fds:

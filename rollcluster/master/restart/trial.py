@@ -85,6 +85,8 @@ async def _try(resources: Resources, state: RestartState, cleanup: ExitStack) ->
     fresh = RestartState(launch=state.launch, generation=state.generation)
     master = TrialMaster(resources, fresh, settings, private, new_ipc_listener(cleanup))
     try:
+        master.cache.commit()
+        master.directory.refresh()
         if not adopts_workers and (failure := await _try_the_app(master)):
             return Verdict(failure=failure.reason, traceback=failure.traceback)
     finally:
