@@ -39,7 +39,7 @@ class Handover:
         if self._waiting and not self._offered:
             count = min(len(self._waiting), MAX_FDS)
             self._offered = [self._waiting.popleft() for _ in range(count)]
-            fds, deadlines, starts = zip(*self._offered, strict=True)
+            fds, deadlines, starts, *_ = zip(*self._offered, strict=True)
             received = {index: start for index, start in enumerate(starts) if start}
             self._answer_due = time.monotonic() + _PATIENCE
             self._channel.send(Offer(list(deadlines), received), fds)
