@@ -102,9 +102,9 @@ class Sources:
             below.append(Reading(run={"app": gunicorn.target}))
         above = []
         if gunicorn.uvicorn_keywords:
-            from rollcluster.peers.uvicorn import read_keywords
+            from rollcluster.peers.uvicorn import read_worker_class
 
-            above.append(read_keywords(gunicorn.uvicorn_keywords, "from the worker class"))
+            above.append(read_worker_class(gunicorn.uvicorn_keywords))
         return _merged([*below, ours, gunicorn.from_flags, self._flags, *above])
 
     def resolve(self) -> Resolved:

@@ -14,6 +14,7 @@ from rollcluster.errors import ConfigError, RollclusterError
 from rollcluster.logs.access import AccessHandler
 from rollcluster.logs.handler import IndexHandler, LogHandler
 from rollcluster.peers.active import peers
+from rollcluster.peers.options import LOGGING_KEYWORDS
 from rollcluster.settings import Settings
 
 
@@ -74,7 +75,7 @@ def _make_gunicorns(cfg: Any, settings: Settings) -> Any:
             logger = logging.getLogger(name)
             logger.handlers, logger.propagate = source.handlers, False
             logger.setLevel(source.level)
-        if peers.uvicorn.keys() & {"log_config", "log_level", "access_log"}:
+        if peers.uvicorn.keys() & LOGGING_KEYWORDS:
             _configure_uvicorn({"log_config": None} | peers.uvicorn)
     return log
 
@@ -100,7 +101,7 @@ def _set_up_uvicorns(settings: Settings, log_config: object) -> None:
 def _configure_uvicorn(keywords: dict[str, Any]) -> None:
     from uvicorn import Config
 
-    names = keywords.keys() & {"log_config", "log_level", "access_log", "use_colors"}
+    names = keywords.keys() & LOGGING_KEYWORDS
     Config("", workers=1, **{name: keywords[name] for name in names})  # which sets up its loggers
 
 

@@ -25,6 +25,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "timeout": 0,
     },
 }
+LOGGING_KEYWORDS = {"log_config", "log_level", "access_log", "use_colors"}  # of uvicorn's Config
 
 
 class Ignored(NamedTuple):
@@ -83,13 +84,14 @@ RULES: dict[str, Rule] = {
             *("--spew", "--logger-class", "logconfig_dict", "--log-syslog", "--log-syslog-to"),
             *("--log-syslog-prefix", "--log-syslog-facility"),
             "--disable-redirect-access-to-syslog",
-            *("--statsd-host", "--statsd-prefix", "--dogstatsd-tags", "--enable-backlog-metric"),
+            *("--statsd-host", "--statsd-prefix", "--dogstatsd-tags"),
             *("on_starting", "on_reload", "when_ready", "pre_exec", "on_exit", "nworkers_changed"),
             *("pre_fork", "post_fork", "post_worker_init", "worker_int", "worker_abort"),
             *("worker_exit", "child_exit", "pre_request", "post_request", "ssl_context"),
         ],
         THEIRS,
     ),
+    "--enable-backlog-metric": Refused("StatsD gets no backlog; /metrics on --admin has the queue"),
     "--initgroups": Ignored("--user always brings that user's groups"),
     "--http-parser": Ignored("gunicorn's C parser is always used"),
     "--suppress-ragged-eofs": _NEVER_WAITS,

@@ -10,10 +10,15 @@ from click.core import ParameterSource
 
 from rollcluster.config.options import Option, Reading, read_options
 from rollcluster.errors import ConfigError
+from rollcluster.peers.options import LOGGING_KEYWORDS
 
 _SOURCES = {
     ParameterSource.ENVIRONMENT: "from UVICORN_ variables",
     ParameterSource.COMMANDLINE: "from a flag",
+}
+_NOT_FOR_A_WORKER = {  # under gunicorn, these do nothing
+    *("host", "port", "uds", "fd", "workers", "timeout_notify"),
+    *("reload", "reload_dirs", "reload_includes", "reload_excludes", "reload_delay"),
 }
 
 
@@ -41,15 +46,24 @@ def read_line(words: Sequence[str]) -> list[Reading]:
     readings = []
     for origin, source in _SOURCES.items():
         given = {k: v for k, v in line.params.items() if line.get_parameter_source(k) is origin}
-        readings.append(read_keywords(given, source))
+        readings.append(_read_keywords(given, source))
     return readings
 
 
-def read_keywords(keywords: Mapping[str, Any], source: str) -> Reading:
-    """Those of uvicorn's Config, which the reading also keeps as they are."""
-    known = {option.name for option in uvicorn.main.params}
-    if unknown := sorted(keywords.keys() - known - {"timeout_notify"}):
+def read_worker_class(keywords: Mapping[str, Any]) -> Reading:
+    """Its CONFIG_KWARGS."""
+    source = "from the worker class"
+    keywords = {name: value for name, value in keywords.items() if name not in _NOT_FOR_A_WORKER}
+    if unknown := sorted(keywords.keys() - {option.name for option in uvicorn.main.params}):
         raise ConfigError(f"{unknown[0]} ({source}) is not supported: only uvicorn's flags are")
+    settings = {name: value for name, value in keywords.items() if name not in LOGGING_KEYWORDS}
+    reading = _read_keywords(settings, source)
+    reading.uvicorn = dict(keywords)
+    return reading
+
+
+def _read_keywords(keywords: Mapping[str, Any], source: str) -> Reading:
+    """Those of uvicorn's Config, which the reading also keeps as they are."""
     notes: list[str] = []
     reading = read_options(_options(keywords, notes), source)
     if "app" in keywords:
@@ -73,8 +87,6 @@ def _options(keywords: Mapping[str, Any], notes: list[str]) -> Iterator[Option]:
             value = int(value)
         elif name in ("ws_ping_interval", "ws_ping_timeout"):
             value = value or 0
-        elif name == "log_config" and not isinstance(value, str):
-            continue  # a worker class's dictionary
         yield Option(option.opts[0], value, option.opts[0], is_default=value == option.default)
 
 
