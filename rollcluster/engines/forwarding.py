@@ -14,9 +14,7 @@ _PROTO = "HTTP_X_FORWARDED_PROTO"
 
 
 class Proxies:
-    def __init__(self, settings: Settings | tuple[str, ...]) -> None:
-        if isinstance(settings, tuple):
-            settings = Settings(forwarded_allow_ips=settings)
+    def __init__(self, settings: Settings) -> None:
         allowed = settings.forwarded_allow_ips
         self._any = "*" in allowed
         self._unix = "unix" in allowed

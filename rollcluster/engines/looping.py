@@ -13,7 +13,7 @@ import uvicorn
 import uvloop  # noqa: F401  (so that workers have it from the template)
 
 from rollcluster import hooks
-from rollcluster.engines.base import EngineSetup, HttpEngine
+from rollcluster.engines.base import PULSE, EngineSetup, HttpEngine
 from rollcluster.engines.eventloop import cancel_tasks, choose_loop, empty_loop
 from rollcluster.engines.lifespan import Lifespan
 
@@ -89,9 +89,16 @@ class LoopEngine(HttpEngine):
         await hooks.starting.arun()
 
     async def _serve(self) -> None:
+        self._pulse()
         await self._stopped.wait()
         self.cut_connections()
         await cancel_tasks(self.tasks, 0)
+
+    def _pulse(self) -> None:
+        """Shows the watchdog that the loop is not blocked."""
+        if not self._stopped.is_set():
+            self.pulse_due = time.monotonic() + PULSE
+            self.loop.call_later(PULSE, self._pulse)
 
     async def _announce_drain(self) -> None:
         began = time.monotonic()

@@ -63,13 +63,6 @@ class ErrorStream(io.TextIOBase):
             send(_level_of(text), "wsgi.errors", text, {AS_WRITTEN: True})
 
 
-def log_access(client: str, method: str, target: str, status: int, seconds: float) -> None:
-    from rollcluster.logs import access
-
-    rest: Any = {"size": 0, "referrer": "", "user_agent": ""}
-    access.log_access(client, method, target, status, seconds=seconds, **rest)
-
-
 def route(settings: Settings) -> None:
     """Take the records that the app has not claimed. Call again after it has set up logging."""
     ours = logging.getLogger("rollcluster")

@@ -2,8 +2,10 @@
 
 import io
 import logging
+import os
 from collections.abc import Iterable
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 from wsgiref.types import WSGIEnvironment
 
@@ -87,8 +89,8 @@ class GunicornReports:
         is_verbose = logging.getLogger("gunicorn.error").isEnabledFor(logging.DEBUG)
         self._before = _hook(cfg, "pre_request") or (cfg.pre_request if is_verbose else None)
         self._after = _hook(cfg, "post_request")
-        if not peers.worker:  # there is none off Linux, or without gunicorn's file
-            self._before = self._after = None
+        # With no file, only gunicorn's default hook is left, which logs.
+        self._worker = peers.worker or SimpleNamespace(log=self.log, cfg=cfg, pid=os.getpid())
         logs = cfg.accesslog or cfg.logconfig or cfg.logconfig_dict or cfg.logconfig_json
         is_custom = type(self.log).access is not Logger.access
         self.are_wanted = bool(logs or cfg.syslog or is_custom or self._before or self._after)
@@ -98,7 +100,7 @@ class GunicornReports:
         if not self._before:
             return
         headers = list(request.headers)
-        self._before(peers.worker, request)
+        self._before(self._worker, request)
         if request.headers != headers:
             for name, _ in headers:
                 del environ[_key(name)]
@@ -117,7 +119,7 @@ class GunicornReports:
     def end(self, request: HookRequest, environ: WSGIEnvironment, response: HookResponse) -> None:
         try:
             if self._after:
-                self._after(peers.worker, request, environ, response)
+                self._after(self._worker, request, environ, response)
         except Exception:
             self.log.exception("Exception in post_request hook")
 

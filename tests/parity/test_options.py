@@ -1,4 +1,4 @@
-"""Each option of gunicorn does here what it does there, unless the manual's table says otherwise."""
+"""Each option of gunicorn does here what it does there, unless the manual says otherwise."""
 
 import json
 import os
@@ -35,7 +35,8 @@ MIRROR = """
                     return struct.unpack("28xI", info)[0], sock.getsockopt(1, socket.SO_REUSEPORT)
 
     def answer(expression, request):
-        return json.dumps({"result": eval(expression or "None", globals(), {"r": request})}).encode()
+        result = eval(expression or "None", globals(), {"r": request})
+        return json.dumps({"result": result}).encode()
 
     def app(environ, start_response):
         body = answer(environ["wsgi.input"].read(), environ)
@@ -153,11 +154,11 @@ def test_process_and_sockets(parity):
         }
 
     seen = parity.compare(
-        "gunicorn app:app --chdir src --pythonpath ../lib -b unix:s -b 127.0.0.1:{port} --workers 2 "
+        "gunicorn app:app --chdir src --pythonpath ../lib -b unix:s -b 127.0.0.1:{port} -w 2 "
         "--worker-class gthread --threads 2 --worker-connections 50 --env A=1,2 --backlog 77 "
         "--umask 007 --pid pid --name shop --control-socket ctl --keep-alive 1 "
         "--limit-request-line 100 --limit-request-fields 8 --limit-request-field_size 80",
-        lambda server: observe(server),
+        observe,
     )
     assert seen["seen"] == ["red", "1,2", True]
     assert (seen["listener"], seen["mode"], seen["fields"]) == (77, 0o770, [1, 431])

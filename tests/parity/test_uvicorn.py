@@ -1,4 +1,4 @@
-"""Each option of uvicorn does here what it does there. Those of logs and TLS have their own tests."""
+"""Each option of uvicorn does here what it does there. Logs and TLS have their own tests."""
 
 import signal
 import socket
@@ -68,7 +68,7 @@ def test_protocols_and_headers(parity):
         "uvicorn app:make --factory --app-dir src --host 127.0.0.1 --port {port} --env-file .env "
         "--http h11 --h11-max-incomplete-event-size 2000 --loop loops:Own --lifespan off "
         "--ws wsproto --ws-per-message-deflate false --interface asgi3 --backlog 77 "
-        "--header server:shop --header 'X-A: b, c' --no-date-header --root-path /shop "
+        "--header server:shop --header 'X-A:b, c' --no-date-header --root-path /shop "
         "--proxy-headers --forwarded-allow-ips * --timeout-keep-alive 1",
         observe,
     )

@@ -22,8 +22,7 @@ from uvicorn.config import Config
 from uvicorn.importer import ImportFromStringError
 from uvicorn.server import ServerState
 
-from rollcluster.common.descriptors import open_socket
-from rollcluster.engines import tls
+from rollcluster.common.descriptors import borrowed_socket, open_socket
 from rollcluster.engines.asgi import App, Front
 from rollcluster.engines.backlog import StopQueue
 from rollcluster.engines.base import (
@@ -33,7 +32,7 @@ from rollcluster.engines.base import (
     IdleConnection,
     MovingEngine,
 )
-from rollcluster.engines.limits import Limits
+from rollcluster.engines.limits import TIMED_OUT, Limits
 from rollcluster.engines.looping import LoopEngine
 from rollcluster.engines.reporting import added_headers
 from rollcluster.engines.uvicorn.protocol import HttpProtocol, check_private_names, extend
@@ -63,7 +62,6 @@ class UvicornEngine(MovingEngine, LoopEngine):
                 "uvicorn cannot tell how long a request has waited on a unix socket; "
                 "remove max_queue_wait, or bind to TCP"
             )
-        self.secure = tls.prepared()
         self.front = Front(self, lambda: len(self.tasks))
         self.config = _load_config(self.front.serve, settings)
         if peers.uvicorn.get("reset_contextvars"):
@@ -111,6 +109,17 @@ class UvicornEngine(MovingEngine, LoopEngine):
             _close_websocket(websocket)
         for protocol in self._protocols():
             protocol.transport.close()
+
+    def answer_open_requests(self) -> None:
+        """The loop is blocked, so this writes past it, which TLS does not allow."""
+        for protocol in self.state.connections.copy():
+            if isinstance(protocol, HttpProtocol) and protocol.scheme == "http":
+                cycle = protocol.cycle
+                is_open = cycle and not cycle.response_started
+                if is_open and not protocol.transport.get_write_buffer_size():
+                    with suppress(OSError), borrowed_socket(protocol.fileno()) as sock:
+                        sock.send(TIMED_OUT.encode())
+                        sock.shutdown(socket.SHUT_WR)
 
     def expect(self, protocol: HttpProtocol) -> None:
         self._arriving[protocol] = time.monotonic() + HANDSHAKE_TIMEOUT
@@ -192,7 +201,7 @@ class UvicornEngine(MovingEngine, LoopEngine):
             self._servers.append(server)
 
     def _tls_context(self) -> ssl.SSLContext | None:
-        return self.secure.context if self.secure else None
+        return self.tls.context if self.tls else None
 
     def _close_servers(self) -> None:
         while self._servers:

@@ -117,8 +117,8 @@ class HttpProtocol(Mixin):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        if self._engine.secure and (session := transport.get_extra_info("ssl_object")):
-            self._tls = self._engine.secure.describe(session)
+        if self._engine.tls and (session := transport.get_extra_info("ssl_object")):
+            self._tls = self._engine.tls.describe(session)
         if self._tls or self._is_timed:
             self.config = copy.copy(self.config)  # a WebSocket takes its app from there
             self.app = self.config.loaded_app = self._serve_with_facts
