@@ -330,8 +330,8 @@ class Settings(FixedSettings, frozen=True, kw_only=True):
     ] = ()
 
     ready_timeout: Annotated[
-        Deadline, about(ROLLOUTS, "Time for an import, and for a worker's startup")
-    ] = 60
+        Seconds, about(ROLLOUTS, "Time for an import, and for a worker's startup; 0 chooses it")
+    ] = 0
     stop_first: Annotated[
         bool, about(ROLLOUTS, "Stop each web worker before its successor starts")
     ] = False

@@ -49,6 +49,7 @@ def _start_as_peer(peer: str, words: list[str]) -> None:
 
 
 def _start(command: str, words: list[str]) -> None:
+    process.export_import_path(os.environ)
     typed_in = discovery.typed_directory()
     line = apart(lambda: read_line(command, words, typed_in), os.environ)
     launch = describe_command(line.app, line.has("--factory"), line.directory, line.given)
@@ -71,7 +72,7 @@ def _start(command: str, words: list[str]) -> None:
 
     from rollcluster.master import main
 
-    main.run(launch)
+    main.run(launch, line.settings)
 
 
 def _check(line: Line) -> None:

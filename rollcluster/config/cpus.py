@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from rollcluster.common.cgroups import own_cgroups
+
 
 def usable_cpus(root: Path = Path("/")) -> int:
     """The tighter of the affinity mask and every cgroup quota above us, rounded up."""
@@ -13,20 +15,9 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    for directory in _cgroups(root):
+    for directory in own_cgroups("cpu", root):
         for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
             with suppress(OSError):
                 quota, period = " ".join((directory / name).read_text() for name in names).split()
                 if quota not in ("max", "-1"):
                     yield int(quota) / int(period)
-
-
-def _cgroups(root: Path) -> Iterator[Path]:
-    """Our cgroup and its ancestors. A container may show only the last, as the mount's top."""
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
-                own = Path(path.lstrip("/"))
-                yield from (mount / part for part in (own, *own.parents))

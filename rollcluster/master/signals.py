@@ -36,6 +36,10 @@ def handle_signals(supervisor: Supervisor, shutdown: Shutdown, log_writer: LogWr
     def scale_by(change: int) -> None:
         supervisor.scale(WEB, supervisor.size(WEB) + change)
 
+    def reopen_logs() -> None:
+        log_writer.reopen()
+        supervisor.signal_processes(signal.SIGUSR1)
+
     def upgrade() -> None:
         nonlocal was_upgraded
         was_upgraded = True
@@ -54,7 +58,7 @@ def handle_signals(supervisor: Supervisor, shutdown: Shutdown, log_writer: LogWr
         signal.SIGQUIT: stop_quickly,
         signal.SIGHUP: supervisor.reload,
         signal.SIGUSR2: upgrade,
-        signal.SIGUSR1: log_writer.reopen,
+        signal.SIGUSR1: reopen_logs,
         signal.SIGWINCH: warn_of_upgrade,
         signal.SIGTTIN: lambda: scale_by(+1),
         signal.SIGTTOU: lambda: scale_by(-1),

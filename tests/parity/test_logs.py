@@ -84,7 +84,8 @@ def test_gunicorns_files_and_their_rotation(parity):
 
         return *before, until(is_rotated)
 
-    flags = "--access-logfile access.log --error-logfile error.log --capture-output"
+    # With sendfile, gunicorn logs a file's size as 0, and we log the true one.
+    flags = "--access-logfile access.log --error-logfile error.log --capture-output --no-sendfile"
     access, error, _ = parity.compare(f"gunicorn app:app {flags}", observe)
     assert access[1] == (
         '127.0.0.1 - ann [] "GET /none HTTP/1.1" 404 5 "https://shop.example/" '

@@ -192,7 +192,7 @@ def test_what_proxies_may_say(parity):
     assert seen == [["https", "127.0.0.1"], ["http", "127.0.0.1"], 400, "ann", 400, 1]
 
 
-def test_underscores_files_recycling_and_timeouts(parity):
+def test_underscores_recycling_and_timeouts(parity):
     parity.write("app.py", MIRROR + "\n    IMPORTER = os.getpid()")
 
     def observe(server):
@@ -207,7 +207,7 @@ def test_underscores_files_recycling_and_timeouts(parity):
 
     seen = parity.compare(
         "gunicorn app:app --preload --max-requests 2 --max-requests-jitter 1 --timeout 1 "
-        "--graceful-timeout 1 --header-map dangerous --no-sendfile",
+        "--graceful-timeout 1 --header-map dangerous",
         observe,
     )
     assert list(seen.values()) == [True, True, "k", 5, 1]
