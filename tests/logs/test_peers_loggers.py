@@ -10,8 +10,10 @@ from tests.support.site import COMMAND, until
 SHOP = """
     import logging, re
 
+    def hide(value):
+        return re.sub("token=[^& ]*", "token=x", value) if type(value) is str else value
+
     def redact(record):
-        hide = lambda value: re.sub("token=[^& ]*", "token=x", value) if type(value) is str else value
         if isinstance(record.args, dict):
             record.args.update({key: hide(value) for key, value in record.args.items()})
         else:
