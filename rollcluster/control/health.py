@@ -75,12 +75,13 @@ class Health:
 
     def summary(self, further_problems: Sequence[str] = ()) -> HostHealth:
         problems = () if self._machine.stopping else (*self._problems(), *further_problems)
-        current = self._releases.current
+        current, serving = self._releases.current, self._releases.serving
         return HostHealth(
             state=self._state(problems),
             problems=problems,
             release=current.identity if current else None,
-            code=current.fingerprint.code if current else None,
+            code=serving.code if serving else None,
+            last_change=self._releases.last_change(),
             incidents=tuple(self._statistics.incidents.all),
         )
 

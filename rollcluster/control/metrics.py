@@ -1,5 +1,6 @@
 """The status in Prometheus's format. The master keeps the counters, so they outlast reloads."""
 
+import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
@@ -20,6 +21,7 @@ from rollcluster.control.snapshot import ClusterStatus, IncidentKind, State, Tim
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _PREFIX = "rollcluster_"
+_STORES = 100  # an app may have one for each customer, and each is four series
 _TOTALS = {
     "requests": "HTTP requests answered",
     "errors": "HTTP requests answered with 5xx",
@@ -116,10 +118,11 @@ def _workers(status: ClusterStatus) -> Iterator[Metric]:
 
 
 def _cache(status: ClusterStatus) -> Iterator[Metric]:
+    largest = heapq.nlargest(_STORES, status.cache.stores.items(), key=lambda each: each[1].size)
     for field, (kind, name, text) in _PER_STORE.items():
         family = kind(_PREFIX + name, text, labels=["store"])
         assert isinstance(family, GaugeMetricFamily | CounterMetricFamily)
-        for store, stats in status.cache.stores.items():
+        for store, stats in largest:
             family.add_metric([store], getattr(stats, field))
         yield family
 

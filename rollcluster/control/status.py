@@ -16,7 +16,7 @@ from rollcluster.control.snapshot import (
     WorkerStatus,
 )
 from rollcluster.master import versions
-from rollcluster.master.identity import identify
+from rollcluster.master.identity import ReleaseRecord, identify
 from rollcluster.master.ipc import address_of
 from rollcluster.master.parts import Master
 from rollcluster.master.processes.release import Release
@@ -39,7 +39,7 @@ async def read_status(master: Master, *, with_memory: bool = True) -> ClusterSta
     """What is slow to read comes first, so that all the rest is of one moment."""
     resources, launch = master.resources, master.resources.launch
     pids = [worker.pid for worker in master.workers] if with_memory else []
-    previous = master.releases.previous.release if master.releases.previous else None
+    previous = master.releases.previous.record if master.releases.previous else None
     sizes, disk, rollback = await asyncio.gather(
         private_memory(pids),
         asyncio.to_thread(_read_disk, launch, master.releases.current, previous),
@@ -116,9 +116,10 @@ def _disk_state(master: Master, disk: DiskReading) -> DiskState:
         current = master.releases.current
         if current and current.fingerprint.identity != disk.ahead:
             return "refused"
-    completed = [rollout.kind for rollout in rollouts if rollout.state == "complete"]
-    is_rolled_back = disk.is_previous and completed[-1:] == ["rollback"]
-    return "rolled back" if is_rolled_back else "not deployed"
+    previous = master.releases.previous
+    return (
+        "rolled back" if disk.is_previous and previous and previous.by_rollback else "not deployed"
+    )
 
 
 def _awaiting_restart(master: Master) -> tuple[str, ...]:
@@ -186,8 +187,10 @@ def _worker(master: Master, worker: WorkerProcess, memory: int) -> WorkerStatus:
     )
 
 
-def _read_disk(launch: Launch, current: Release | None, previous: Release | None) -> DiskReading:
-    def is_on_disk(release: Release) -> bool:
+def _read_disk(
+    launch: Launch, current: Release | None, previous: ReleaseRecord | None
+) -> DiskReading:
+    def is_on_disk(release: Release | ReleaseRecord) -> bool:
         return on_disk == release.fingerprint.identity and release.fingerprint.is_intact()
 
     on_disk = identify(launch.directory)

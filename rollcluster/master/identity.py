@@ -1,19 +1,21 @@
 """Which code a directory holds, and whether it still holds a release's.
 
-All of this reads the disk, so the master calls it in a thread.
+The master calls what reads the disk in a thread.
 """
 
 import os
 import re
 import subprocess
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
 
 from rollcluster.control.snapshot import Identity
+from rollcluster.settings import FixedSettings, Settings
+from rollcluster.wire.template import Launch
 
 _MAX_REVISION = 100
 _GIT_TIMEOUT = 5
@@ -43,15 +45,11 @@ class Fingerprint(Struct, frozen=True):
             },
         )
 
-    @property
-    def code(self) -> str:
-        """A checksum of its revision and modules, which does not depend on where they are."""
+    def checksums(self) -> dict[str, int]:
+        """Of its modules, by their paths from its directory."""
         directory = self.identity.directory + os.sep
-        files = sorted(
-            (path.removeprefix(directory), file.checksum if file else 0)
-            for path, file in self.sources.items()
-        )
-        return f"{zlib.crc32(repr([self.identity.revision, files]).encode()):08x}"
+        files = self.sources.items()
+        return {path.removeprefix(directory): file.checksum for path, file in files if file}
 
     def is_intact(self) -> bool:
         """Whether that directory is still there, at that revision and with those modules."""
@@ -61,6 +59,42 @@ class Fingerprint(Struct, frozen=True):
             and identify(directory) == self.identity
             and all(_is_unchanged(path, file) for path, file in self.sources.items())
         )
+
+
+class ReleaseRecord(Struct, frozen=True, kw_only=True):
+    """Enough to recognise a release, and to load it again. It outlasts every restart."""
+
+    generation: int
+    identity: Identity
+    fingerprint: Fingerprint
+    launch: Launch  # with its symlinks resolved
+    python_path: str | None
+    files: dict[str, str | None]  # the text of its settings file and its env file
+    settings: int  # a checksum
+
+    def is_same(self, other: "ReleaseRecord") -> bool:
+        """Whether it has that code and those settings, be it in another directory."""
+        ours, theirs = self.fingerprint.checksums(), other.fingerprint.checksums()
+        return (
+            (self.identity.revision or self.identity) == (other.identity.revision or other.identity)
+            and self.settings == other.settings
+            and all(ours[path] == theirs[path] for path in ours.keys() & theirs.keys())
+        )
+
+    @property
+    def code(self) -> str:
+        """The same on each host that runs it."""
+        modules = sorted(self.fingerprint.checksums().items())
+        return self.identity.revision or f"{zlib.crc32(repr(modules).encode()):08x}"
+
+
+def settings_checksum(settings: Settings, files: Mapping[str, str | None]) -> int:
+    """Of what a rollback can bring back. Defaults are left out, as they vary with rollcluster."""
+    usual = Settings()
+    names = sorted(set(usual.__struct_fields__) - set(FixedSettings.__struct_fields__))
+    chosen = {n: getattr(settings, n) for n in names if getattr(settings, n) != getattr(usual, n)}
+    texts = sorted(text for path, text in files.items() if text and not path.endswith(".toml"))
+    return zlib.crc32(repr([chosen, texts]).encode())
 
 
 def identify(directory: str) -> Identity:

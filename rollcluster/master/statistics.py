@@ -105,9 +105,6 @@ class Statistics:
     def count_departed(self, histograms: Histograms) -> None:
         self._of_departed = self._of_departed.plus(histograms)
 
-    def release_took_over(self) -> None:
-        """The supervisor still calls this."""
-
     def note_serving(self, generation: int, release: Identity) -> None:
         self._generation = generation
         self.incidents.release_took_over(release, time.time())

@@ -13,7 +13,7 @@ from rollcluster.master.identity import Fingerprint, identify, with_edits
 from tests.support.site import until
 from tests.support.traffic import Traffic
 
-HOOKED = "note('imports'); rollcluster.before_release(lambda: note('hooks', VERSION))"
+HOOKED = "rollcluster.before_release(lambda: note('hooks', VERSION))"
 
 
 def point_current_at(site, name):
@@ -21,12 +21,12 @@ def point_current_at(site, name):
     (site.path / "next").replace(site.path / "current")
 
 
-def test_a_rollback_returns_to_the_previous_directory_and_runs_no_hook(site, preload):
+def test_a_rollback_returns_to_the_previous_directory_and_runs_no_hook(site):
     for number in 1, 2:
         site.deploy(number, HOOKED, into=f"releases/{number}")
         site.write(f"releases/{number}/REVISION", f"commit-{number}\n")
     point_current_at(site, "releases/1")
-    cluster = site.run("wsgi", preload, cwd="current")
+    cluster = site.run("wsgi", cwd="current")
     assert "no previous release" in site.cli("rollback", cwd="current").stderr
     point_current_at(site, "releases/2")
     assert cluster.status()["on_disk"]["revision"] == "commit-2"
@@ -54,11 +54,53 @@ def test_a_rollback_returns_to_the_previous_directory_and_runs_no_hook(site, pre
     assert "have been changed or removed" in site.cli("rollback", cwd="releases/1").stderr
 
 
-def test_a_kept_template_brings_back_files_that_were_overwritten(site, interface):
+def test_the_previous_release_outlasts_reloads_and_restarts_that_change_nothing(site):
+    for name, version in ("good", 1), ("bad", 2), ("retried", 2):
+        site.deploy(version, HOOKED, into=name)
+        site.write(f"{name}/REVISION", f"v{version}")
+        site.write(f"{name}/.env", f"COLOUR={version}")
+    site.write(
+        "path/sitecustomize.py",
+        """
+        import os, rollcluster.wire
+        rollcluster.wire.VERSION += os.path.exists(os.environ["NOTES"] + "/upgraded")
+        """,
+    )
+    point_current_at(site, "good")
+    env = {"PYTHONPATH": str(site.path / "path")}
+    cluster = site.run("wsgi", "--env-file=.env", cwd="current", workers=1, env=env)
+    cluster.reload()
+    assert "no previous release" in cluster.status()["rollback"]["refusal"]
+    point_current_at(site, "bad")
+    cluster.reload()
+    point_current_at(site, "retried")
+    site.write("retried/rollcluster.toml", "backlog = 99")
+    cluster.reload()
+    assert cluster.status()["notices"] == ["the change of backlog waits for `rollcluster restart`"]
+    for note in "the same rollcluster", "upgraded":
+        site.note(note)
+        assert cluster.try_restart()["state"] == "complete"
+        assert cluster.status()["awaiting_restart"] == []
+
+    site.write("good/.env", "COLOUR=edited")
+    hooks = site.notes("hooks")
+    assert cluster.control.post("/rollback?wait=1")["release"]["revision"] == "v1"
+    assert cluster.eval("VERSION, os.environ['COLOUR']") == [1, "1"]
+    assert site.notes("hooks") == hooks
+
+    point_current_at(site, "good")  # only its settings differ now
+    cluster.reload()
+    assert cluster.eval("os.environ['COLOUR']") == "edited"
+    assert cluster.control.post("/rollback?wait=1")["state"] == "complete"
+    assert cluster.eval("VERSION, os.environ['COLOUR']") == [1, "1"]
+
+
+def test_a_kept_template_brings_back_files_that_were_overwritten(site, preload):
     site.deploy(1, HOOKED + "\ndef in_factory(): assert not noted('broken')")
-    cluster = site.run(interface, "--keep-previous=600")
+    cluster = site.run("wsgi", preload, "--keep-previous=600")
     site.deploy(2, HOOKED)
     cluster.reload()
+    assert cluster.try_restart()["state"] == "complete"
     assert cluster.status()["rollback"]["kept_until"] > time.time() + 500
     with Traffic(cluster.port) as traffic:
         site.note("broken")
@@ -70,9 +112,9 @@ def test_a_kept_template_brings_back_files_that_were_overwritten(site, interface
             assert (answer["version"], answer["generation"]) == (version, outcome["generation"])
     traffic.assert_lossless(site)
     assert traffic.closes == 0
-    assert (len(site.notes("imports")), site.notes("hooks")) == (2, ["1", "2"])
+    assert site.notes("hooks") == ["1", "2", "2"]
     os.kill(cluster.pids()[0], signal.SIGKILL)
-    until(lambda: cluster.status()["crashes"][-1]["generation"] == 6 and len(cluster.pids()) == 2)
+    until(lambda: cluster.status()["crashes"][-1]["generation"] == 7 and len(cluster.pids()) == 2)
     assert {each.get()["version"] for each in cluster.each_worker()} == {1}
 
     site.deploy(3)
@@ -95,16 +137,13 @@ def test_a_template_is_kept_only_for_its_time_and_one_request_starts_one_rollout
 
 
 def test_optional_recycling_waits_while_the_files_are_not_the_releases(site):
-    cluster = site.run("wsgi", "--max-requests=5", workers=1)
-    pids = cluster.pids()
+    cluster = site.run("wsgi", "--max-age=3", workers=1)
     site.deploy(2, "raise ImportError")
-    cluster.try_reload()
-    for _ in range(10):
-        cluster.get()
     until(lambda: any("recycling waits" in notice for notice in cluster.status()["notices"]))
     status = cluster.status()
     assert "have changed" in status["notices"][0]
-    assert (cluster.pids(), status["state"]) == (pids, "serving")
+    assert status["state"] == "serving"
+    pids = cluster.pids()
     site.deploy(1)
     until(lambda: cluster.pids() != pids and cluster.status()["notices"] == [])
 

@@ -50,9 +50,11 @@ class RunningRelease(Struct, frozen=True, kw_only=True):
 class RunningProcesses(Struct, frozen=True, kw_only=True):
     plan: Plan
     release: RunningRelease
+    previous: RunningRelease | None  # while its template is kept
     workers: list[RunningWorker]
     last_key: int  # the template may still report on workers that have gone
 
     def fds(self) -> list[int]:
         fds = [fd for w in self.workers for fd in (w.channel, w.crash_file, w.activity_file)]
-        return [*fds, self.release.template.channel] if self.release.template else fds
+        templates = [release.template for release in (self.release, self.previous) if release]
+        return fds + [template.channel for template in templates if template]

@@ -81,16 +81,23 @@ class Children:
             self.groups -= empty
             self._brief_janitor()
 
-    def let_go(self) -> None:
-        """Before an exec, which the janitor would take for the master's death."""
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        self._janitor.dismiss()
+    def janitor(self) -> tuple[int, int] | None:
+        """Its pid and its input. A restart keeps that open, or it would take it for our death."""
+        return self._janitor.describe()
+
+    def relieve(self, pid: int, fd: int) -> None:
+        """End the last master's janitor, once ours is on duty."""
+        self._brief_janitor()
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+        os.close(fd)
 
     def kill_all(self) -> None:
         for group in self.groups:
             signal_group(group, signal.SIGKILL)
         ending = self.groups | {self._janitor.pid} - {0}
-        self.let_go()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self._janitor.dismiss()
         deadline = time.monotonic() + _KILL_WAIT
         for group in ending:
             with suppress(ChildProcessError):
@@ -114,6 +121,9 @@ class Janitor:
     @property
     def is_running(self) -> bool:
         return self._input is not None
+
+    def describe(self) -> tuple[int, int] | None:
+        return (self.pid, self._input.fileno()) if self._input else None
 
     def brief(self, grace: float, groups: Iterable[int]) -> None:
         """If this fails, it is no longer running, and the next briefing starts another."""

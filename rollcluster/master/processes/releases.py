@@ -5,12 +5,14 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+
+from msgspec import Struct, structs
 
 from rollcluster.common.background import spawn
 from rollcluster.config.cpus import usable_cpus
-from rollcluster.control.snapshot import RollbackStatus
+from rollcluster.control.snapshot import LastChange, RollbackStatus
 from rollcluster.master.history import RolloutRecord
+from rollcluster.master.identity import ReleaseRecord, settings_checksum
 from rollcluster.master.processes.adoption import RunningRelease
 from rollcluster.master.processes.driver import failure_of
 from rollcluster.master.processes.memory import has_room_for_successors
@@ -26,9 +28,12 @@ log = logging.getLogger("rollcluster")
 _EXIT_WAIT = 1.0
 
 
-class Previous(NamedTuple):
-    release: Release
-    generation: int  # as which it served
+class Previous(Struct, frozen=True, kw_only=True):
+    """The last release whose code or settings differ from those that serve."""
+
+    record: ReleaseRecord
+    replaced: float  # since the epoch
+    by_rollback: bool
     kept_until: float  # its template is dismissed then
 
 
@@ -42,6 +47,8 @@ class Releases:
     ) -> None:
         self.current: Release | None = None
         self.previous: Previous | None = None
+        self.serving: ReleaseRecord | None = None  # `current`, or what served before a restart
+        self.kept: Release | None = None  # the previous one, while it has its template
         self._coming: Release | None = None
         self._loading: asyncio.Task[None] | None = None
         self._setup = setup
@@ -65,9 +72,15 @@ class Releases:
     def __getitem__(self, generation: int) -> Release:
         return {release.generation: release for release in self}[generation]
 
-    def adopt(self, generation: int, running: RunningRelease) -> Release:
+    def adopt(
+        self, generation: int, running: RunningRelease, kept: RunningRelease | None
+    ) -> Release:
         self.current = Release(self._setup, generation, self._first_settings, None)
         self.current.adopt(running)
+        if kept and self.previous:
+            self.kept = Release(self._setup, self.previous.record.generation, self.settings, None)
+            self.kept.adopt(kept)
+            self.kept.retire()
         return self.current
 
     def load(self, record: RolloutRecord, workers: Workers, wanted: int) -> None:
@@ -78,69 +91,83 @@ class Releases:
         if self._coming:
             record.note(f"importing generation {record.generation} again")
         elif record.kind == "rollback" and self.previous:
-            self._coming = self.previous.release
-            record.set_release(self._coming.identity)
-            record.note(f"returning to generation {self.previous.generation}")
+            earlier = self.previous.record
+            self._coming = self._usable_kept() or self._recreate(earlier, record.generation)
+            record.set_release(earlier.identity)
+            record.note(f"returning to generation {earlier.generation}")
         else:
             self._coming = Release(self._setup, record.generation, self.settings, self.current)
             record.note(f"importing generation {record.generation}")
         self._loading = spawn(self._load(self._coming, record, workers, wanted))
 
-    def take_over(self) -> None:
+    def take_over(self, *, is_rollback: bool) -> None:
         """The coming release serves now."""
+        assert self._coming
         retired, self.current, self._coming = self.current, self._coming, None
-        if self.current:
-            self.current.is_first_start = False
+        last, self.serving = self.serving, _record_of(self.current)
+        self.current.is_first_start = False
         self._setup.children.set_grace(self.settings.graceful_timeout)
-        if self.previous and self.previous.release is not self.current:
-            self.previous.release.dismiss()
-        if retired:
-            # A restart may have changed the fixed settings, which a template cannot take up.
-            can_keep = retired.settings.fixed() == self._setup.fixed
-            keep = self.settings.keep_previous if can_keep else 0
-            self.previous = Previous(retired, retired.generation, time.monotonic() + keep)
-            retired.retire()
-            self.tick()
+        if last and not last.is_same(self.serving):
+            self.previous = Previous(
+                record=last,
+                replaced=time.time(),
+                by_rollback=is_rollback,
+                kept_until=time.monotonic() + self.settings.keep_previous,
+            )
+            retired, self.kept = self.kept, retired
+        if retired and retired is not self.current:
+            retired.dismiss()
+        if self.kept:
+            self.kept.retire()
+        self.tick()
 
     def refuse(self) -> None:
         """The coming release has failed."""
         refused, self._coming = self._coming, None
         if self._loading:
             self._loading.cancel()
-        if self.previous and refused is self.previous.release:
+        if refused and refused is self.kept:
             refused.retire()
-            self.tick()
         elif refused:
             refused.dismiss()
 
     def tick(self) -> None:
-        previous = self.previous
-        is_due = previous is not None and time.monotonic() >= previous.kept_until
-        if previous and is_due and previous.release is not self._coming:
-            previous.release.dismiss()
+        if self.kept and self.kept is not self._coming and not self._usable_kept():
+            self.kept.dismiss()
+            self.kept = None
+
+    def last_change(self) -> LastChange | None:
+        if (previous := self.previous) is None:
+            return None
+        return LastChange(
+            time=previous.replaced,
+            was_rollback=previous.by_rollback,
+            previous=previous.record.identity,
+            previous_code=previous.record.code,
+        )
 
     async def rollback_status(self) -> RollbackStatus:
         if (previous := self.previous) is None:
             return RollbackStatus(refusal="there is no previous release to return to")
-        release, kept_until, refusal = previous.release, None, None
-        if release.template:
+        earlier, kept_until, refusal = previous.record, None, None
+        if self._usable_kept():
             kept_until = time.time() + previous.kept_until - time.monotonic()
-        elif not await release.is_intact():
+        elif not await asyncio.to_thread(earlier.fingerprint.is_intact):
             refusal = (
-                f"the files of generation {previous.generation} in {release.identity.directory} "
+                f"the files of generation {earlier.generation} in {earlier.identity.directory} "
                 "have been changed or removed, and its template is gone; put them back and "
                 "reload, and from now on set keep_previous or give each release a directory"
             )
         return RollbackStatus(
-            release=release.identity,
-            generation=previous.generation,
+            release=earlier.identity,
+            generation=earlier.generation,
             kept_until=kept_until,
             refusal=refusal,
         )
 
     def with_templates(self) -> list[Release]:
-        releases = [self.previous.release, *self] if self.previous else list(self)
-        return [release for release in dict.fromkeys(releases) if release.template]
+        releases = dict.fromkeys([self.kept, *self])
+        return [release for release in releases if release and release.template]
 
     async def dismiss_all(self) -> None:
         exits = [r.template.exited for r in self.with_templates() if r.template]
@@ -148,6 +175,45 @@ class Releases:
             release.dismiss()
         if exits:
             await asyncio.wait(exits, timeout=_EXIT_WAIT)
+
+    def _usable_kept(self) -> Release | None:
+        """A restart may have changed the fixed settings, which a template cannot take up."""
+        kept, previous = self.kept, self.previous
+        if kept and previous and kept.template and kept.settings.fixed() == self._setup.fixed:
+            return kept if time.monotonic() < previous.kept_until else None
+        return None
+
+    def _recreate(self, earlier: ReleaseRecord, generation: int) -> Release:
+        """A release that will be imported from that one's directory, with its settings files."""
+        assert self.current
+        release, model = (
+            Release(self._setup, generation, self.settings, None),
+            self.current.hand_over(),
+        )
+        release.adopt(
+            structs.replace(
+                model,
+                id=release.id,
+                launch=earlier.launch,
+                python_path=earlier.python_path,
+                imported=structs.replace(model.imported, files=earlier.files),
+                in_loop=False,
+                sources={},
+                template=None,
+            )
+        )
+        return release
+
+    async def _confirm_return(self, release: Release) -> None:
+        """A rollback must bring the code that it has named, and not what serves already."""
+        assert self.previous and self.serving  # noqa: PT018
+        earlier = self.previous.record
+        if not await asyncio.to_thread(earlier.fingerprint.is_intact):
+            reason = f"the files in {earlier.identity.directory} changed during the rollback"
+            raise ReleaseError(e.Failure(reason, cause="code"))
+        if _record_of(release).is_same(self.serving):
+            reason = f"{earlier.identity.directory} now gives the code and settings that serve"
+            raise ReleaseError(e.Failure(reason, cause="code"))
 
     async def _load(
         self, release: Release, record: RolloutRecord, workers: Workers, wanted: int
@@ -157,9 +223,9 @@ class Releases:
             if not together:
                 record.note("memory is short, so each worker leaves before the next one starts")
             count = self._spares_to_fork(wanted) if together else 1
-            if record.kind == "rollback":
+            if release is self.kept:
                 imported = await release.load_again(record.generation)
-                plan = e.Plan(record.generation, imported.pools)  # with no pause and no canary
+                plan = e.Plan(record.generation, imported.pools)
             else:
                 imported = await release.load(
                     record.set_release, lambda: workers.import_ahead(release, count)
@@ -198,8 +264,24 @@ class Releases:
             workers.dismiss_spares()  # of a script that has only now asked for preload
         elif self.current is None or self.current.pools != release.pools:
             await workers.trim_spares(sum(plan.sizes.values()))
+        if record.kind == "rollback":  # with no hook, no pause and no canary
+            await self._confirm_return(release)
+            return e.Plan(record.generation, imported.pools)
         if imported.has_before_release:
             await self._run_hooks(release, record)
         if self.current is None:
             log.info("master starting %d workers", sum(imported.pools.values()))
         return plan
+
+
+def _record_of(release: Release) -> ReleaseRecord:
+    running = release.hand_over()
+    return ReleaseRecord(
+        generation=release.generation,
+        identity=release.identity,
+        fingerprint=release.fingerprint,
+        launch=running.launch,
+        python_path=running.python_path,
+        files=running.imported.files,
+        settings=settings_checksum(release.settings, running.imported.files),
+    )

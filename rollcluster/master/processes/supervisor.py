@@ -196,7 +196,7 @@ class Supervisor:
             if was_running:
                 self._workers.dismiss_spares()
             if not failure:
-                self._releases.take_over()
+                self._releases.take_over(is_rollback=record.kind == "rollback")
                 if record.kind == "start" and self._releases.settings.preload == "auto":
                     spawn(suggest_preload(w.pid for w in self._workers if w.is_web))
             elif was_running:

@@ -140,7 +140,8 @@ class Restart:
     async def _wait_for_trial(self, pid: int) -> int:
         """It has deadlines of its own. This one is for when it is frozen or broken."""
         settings, exited = self._releases.settings, self._children.exit_of(pid)
-        limit = 2 * settings.ready_timeout + settings.release_timeout + settings.graceful_timeout
+        start_limit = self._releases.current.start_limit if self._releases.current else 0
+        limit = 2 * start_limit + settings.release_timeout + settings.graceful_timeout
         try:
             await asyncio.wait([exited], timeout=limit + _TRIAL_ALLOWANCE)
         finally:

@@ -13,8 +13,10 @@ from rollcluster.common.descriptors import memory_file
 from rollcluster.control.snapshot import Crash, Incident, RolloutStatus, Totals
 from rollcluster.errors import ConfigError
 from rollcluster.master.claims import Claim
+from rollcluster.master.identity import ReleaseRecord
 from rollcluster.master.ipc import Unrouted
 from rollcluster.master.processes.handover import HeldConnection
+from rollcluster.master.processes.releases import Previous
 from rollcluster.master.statistics import TrafficSample
 from rollcluster.tasks.server.running import RunningTasks
 from rollcluster.wire.template import Launch
@@ -38,10 +40,13 @@ class RestartState(Struct, frozen=True, kw_only=True):
     cache: tuple[int, ...] = ()  # descriptors, in the cache's own format
     connections: tuple[HeldConnection, ...] = ()
     process_groups: tuple[int, ...] = ()
+    janitor: tuple[int, int] | None = None  # its pid, and the descriptor of its input
     processes: bytes | None = None  # RunningProcesses, if the verdict asked for them
     conversations: bytes | None = None  # Conversations, likewise
     hooks_have_run: bool = False
 
+    serving: ReleaseRecord | None = None
+    previous: Previous | None = None
     scaled: dict[str, tuple[int, int]] = {}
     registered: tuple[tuple[str, str], ...] = ()
     rollouts: tuple[RolloutStatus, ...] = ()

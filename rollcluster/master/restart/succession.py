@@ -50,10 +50,11 @@ async def replace_master(master: Master, successor: Successor) -> None:
 def adopt(master: Master, state: RestartState) -> None:
     """Take up what the last master left running. Another try must still be possible after it."""
     master.workers.connections.hold(state.connections)
+    master.releases.serving, master.releases.previous = state.serving, state.previous
     if state.processes is None:
         return
     running = msgspec.msgpack.decode(state.processes, type=RunningProcesses)
-    release = master.releases.adopt(running.plan.generation, running.release)
+    release = master.releases.adopt(running.plan.generation, running.release, running.previous)
     for worker in running.workers:
         master.workers.adopt(worker, release)
     states = [worker.state for worker in running.workers]
@@ -63,6 +64,8 @@ def adopt(master: Master, state: RestartState) -> None:
 def commit(master: Master, state: RestartState) -> None:
     """The steps of taking over that cannot be taken back. None of them can end the master."""
     master.resources.claims.own()
+    if state.janitor:
+        master.children.relieve(*state.janitor)
     master.cache.commit()
     master.directory.refresh()
     try:
@@ -78,11 +81,10 @@ async def _wait_for_quiet(master: Master) -> None:
     """Return at a moment when no message is halfway between the master and a worker."""
 
     def is_quiet() -> bool:
-        release = master.releases.current
-        template = release.template if release else None
+        templates = [release.template for release in master.releases.with_templates()]
         return (
             all(worker.can_be_handed_over for worker in master.workers)
-            and (template is None or template.peer.is_between_messages)
+            and all(template.peer.is_between_messages for template in templates if template)
             and master.workers.connections.is_idle
         )
 
@@ -112,7 +114,6 @@ def _execute(master: Master, successor: Successor) -> NoReturn:
         undo.callback(os.fchdir, here)
         if master.shutdown.is_requested:  # it is left for the successor to carry out
             signal.raise_signal(signal.SIGTERM)
-        master.children.let_go()
         environ = {**os.environ, **master.notifier.variables}
         os.execve(successor.python, command(successor.python, state_file), environ)
 
@@ -126,6 +127,9 @@ def _gather(master: Master, successor: Successor) -> tuple[RestartState, list[in
         token=master.access.generated,
         connections=tuple(master.workers.connections.held),
         process_groups=tuple(master.children.groups),
+        janitor=master.children.janitor(),
+        serving=master.releases.serving,
+        previous=master.releases.previous,
         hooks_have_run=successor.verdict.hooks_have_run,
         scaled=master.machine.scaled,
         registered=master.directory.own.registered,
@@ -138,6 +142,7 @@ def _gather(master: Master, successor: Successor) -> tuple[RestartState, list[in
     )
     fds = [connection.fd for connection in state.connections]
     fds += (fd for claim in state.claims.values() for fd in claim.fds)
+    fds += state.janitor[1:] if state.janitor else ()
     if successor.verdict.adopts_workers:
         processes = _running_processes(master)
         conversations = Conversations(master.broker.hand_over(), tuple(master.ipc.hand_over()))
@@ -156,6 +161,7 @@ def _running_processes(master: Master) -> RunningProcesses:
     return RunningProcesses(
         plan=master.machine.current,
         release=master.releases.current.hand_over(),
+        previous=master.releases.kept.hand_over() if master.releases.kept else None,
         workers=[worker.hand_over() for worker in master.workers if worker.can_be_handed_over],
         last_key=master.machine.slots.new_key(),
     )
