@@ -47,7 +47,7 @@ def lift(fd: int) -> int:
         lifted = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, _SELECT_LIMIT)
     except OSError:
         return fd
-    os.close(fd)
+    native.close(fd)
     return lifted
 
 

@@ -5,6 +5,7 @@ app's hub is blocked uses these instead, so this module is imported before any o
 """
 
 import _thread
+import os
 import select
 import socket
 import sys
@@ -15,12 +16,16 @@ from collections.abc import Callable
 Lock = _thread.allocate_lock
 RLock = type(threading.RLock())
 Socket = socket.socket
+close = os.close
 get_ident = _thread.get_ident
 poll = select.poll
 sleep = time.sleep
+waitpid = os.waitpid
 if sys.platform == "linux":
     epoll = select.epoll
 
+_fork = os.fork
+_main_thread = get_ident()
 _start_thread = _thread.start_new_thread
 
 
@@ -46,6 +51,20 @@ class Thread:
             self._running.release()
 
 
+def main_thread() -> int:
+    """Its id, which a fork from it keeps."""
+    return _main_thread
+
+
+def fork() -> int:
+    """gevent's own would watch the child, and so take its exit status from whoever waits for it."""
+    pid = _fork()
+    if pid == 0 and (gevent := sys.modules.get("gevent")):
+        gevent.reinit()
+    return pid
+
+
 def is_patched() -> bool:
-    """Whether gevent has made sockets or threads cooperative in this process."""
-    return socket.socket is not Socket or _thread.start_new_thread is not _start_thread
+    """Whether gevent has made any of the standard library cooperative in this process."""
+    monkey = sys.modules.get("gevent.monkey")
+    return bool(monkey and monkey.is_anything_patched())

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rollcluster import hooks
 from rollcluster.common import native
@@ -20,24 +20,18 @@ from rollcluster.engines import tls
 from rollcluster.engines.forwarding import Proxies
 from rollcluster.settings import Settings
 from rollcluster.wire.channel import close_all
+from rollcluster.wire.messages import IdleConnection as IdleConnection
 from rollcluster.wire.messages import StatusReport
 
 # In a stop, a connection that was in use this recently may have a request on its way.
 STOP_LINGER = 0.5
 # How long a client may take over a request's head, however short keep_alive is.
 HEAD_TIMEOUT = 75.0
+LAST_WORD = 1.0  # in a drain, for a WebSocket handler that polls `worker.draining`
 PULSE = 0.25  # how often an event loop shows that it runs
 
 
-class IdleConnection(NamedTuple):
-    """A client's connection between two requests, which any worker can take up."""
-
-    fd: int
-    idle_deadline: float  # on the monotonic clock, which all processes share
-    received: bytes = b""  # the start of its next request, if that has been read already
-    # The two ends, if a proxy has announced other ones than the socket's own.
-    peer: tuple[str, int] | None = None
-    server: tuple[str, int] | None = None
+Remedy = Literal["report", "replace", "interrupt"]  # each includes those before it
 
 
 class Stall(NamedTuple):
@@ -47,7 +41,7 @@ class Stall(NamedTuple):
     method: bytes  # empty if no request was running
     target: bytes
     frame: FrameType | None
-    blocks_worker: bool  # so it is interrupted. Otherwise it has one of several threads.
+    remedy: Remedy
 
 
 class LoopBlocked(BaseException):
@@ -61,7 +55,6 @@ class Engine(ABC):
     """
 
     loop: asyncio.AbstractEventLoop | None = None
-    is_shedding = False  # if so, it wants quicker ticks
 
     def start(self) -> None:
         """Run the app's startup."""
@@ -85,6 +78,14 @@ class Engine(ABC):
     @abstractmethod
     def accept(self) -> None:
         """Take new work."""
+
+    def call_for_app(self, function: Callable[[], None]) -> None:
+        """Call it where it can wait for the app's own threads, whatever those are made of."""
+        function()
+
+    def waiting_frames(self) -> list[tuple[str, FrameType]]:
+        """Each request that waits on no thread's stack, with where it does."""
+        return []
 
     def withdraw(self) -> None:  # noqa: B027
         """Take no new work, and release each connection as soon as it is idle."""
@@ -113,9 +114,16 @@ class Engine(ABC):
     def tick(self) -> StatusReport:
         """Called a few times a second, for housekeeping."""
 
-    def stuck(self) -> list[int]:
-        """The threads that have made no progress within the timeout."""
+    def stalls(self, since: float) -> list[Stall]:
+        """What has made no progress since then. It is called on any thread, and never waits."""
         return []
+
+    def interrupt(self, stall: Stall) -> None:
+        """Raise in what has stalled. This runs in a signal handler."""
+        raise LoopBlocked("the event loop was blocked for too long (see timeout)")
+
+    def answer_open_requests(self) -> None:  # noqa: B027
+        """From another thread, when an interrupt has not helped: send each a 5xx, if possible."""
 
 
 @dataclass(frozen=True)
@@ -169,7 +177,6 @@ class HttpEngine(Engine):
         self.proxies = Proxies(settings)
         self.limit = RequestLimit()
         self.pulse_due = math.inf  # an event loop moves this on for as long as it runs
-        self.main_thread = native.get_ident()
 
     def limit_requests(self, count: int, on_reached: Callable[[], None]) -> None:
         """Start no more than that many from now on. At the last, withdraw for good and say so."""
@@ -184,23 +191,16 @@ class HttpEngine(Engine):
         """Serve a plain connection. A pinned one is not released again, but closed when it must."""
 
     def stalls(self, since: float) -> list[Stall]:
-        """What has made no progress since then. It is called on any thread, and never waits."""
         if (due := self.pulse_due) >= since:
             return []
         # No request can have begun after the one that blocks the loop, so name the newest.
         running = self.activity.running()
         method, path = (running[-1].method, running[-1].path) if running else ("", "")
-        frame = sys._current_frames().get(self.main_thread)
-        return [Stall(due, method.encode(), path.encode(), frame, blocks_worker=True)]
+        frame = sys._current_frames().get(native.main_thread())
+        return [Stall(due, method.encode(), path.encode(), frame, "interrupt")]
 
-    def interrupt(self, stall: Stall) -> None:
-        """Raise in what has stalled. This runs in a signal handler."""
-        raise LoopBlocked(
-            f"the event loop was blocked for {self.settings.timeout:g}s (see timeout)"
-        )
-
-    def answer_open_requests(self) -> None:
-        """From another thread, when an interrupt has not helped: send each a 5xx, if possible."""
+    def close_idle(self) -> None:
+        """Close the idle connections that could not be released, without waiting for their end."""
 
     def connect_privately(self) -> socket.socket:
         """A plain TCP connection that only this worker serves, even before it accepts."""

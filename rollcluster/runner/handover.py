@@ -5,15 +5,15 @@ that a receiver has no room for. One batch is in flight at a time.
 """
 
 import math
-import os
 import resource
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from rollcluster.engines.base import IdleConnection, MovingEngine
+from rollcluster.common import native
+from rollcluster.engines.base import HttpEngine
 from rollcluster.wire.channel import MAX_FDS, Channel, close_all
-from rollcluster.wire.messages import Offer, Taken
+from rollcluster.wire.messages import IdleConnection, Offer, Taken
 
 _RESERVED_FDS = 16
 _PATIENCE = 2.0
@@ -39,40 +39,38 @@ class Handover:
         if self._waiting and not self._offered:
             count = min(len(self._waiting), MAX_FDS)
             self._offered = [self._waiting.popleft() for _ in range(count)]
-            fds, deadlines, starts, *_ = zip(*self._offered, strict=True)
-            received = {index: start for index, start in enumerate(starts) if start}
             self._answer_due = time.monotonic() + _PATIENCE
-            self._channel.send(Offer(list(deadlines), received), fds)
+            self._channel.send(Offer(self._offered), [each.fd for each in self._offered])
 
-    def settle(self, answer: Taken, engine: MovingEngine) -> None:
+    def settle(self, answer: Taken, engine: HttpEngine) -> None:
         for connection, taken in zip(self._offered, answer.taken, strict=True):
             if taken:
-                os.close(connection.fd)
+                native.close(connection.fd)
             else:
                 engine.adopt(connection, pinned=True)
         self._offered, self._answer_due = [], math.inf
 
-    def take_back_overdue(self, engine: MovingEngine) -> None:
+    def take_back_overdue(self, engine: HttpEngine) -> None:
         """If the master is slow to answer, serve those that wait their turn to be offered."""
         if time.monotonic() > self._answer_due:
             self._take_back(engine)
 
-    def adopt(self, offer: Offer, fds: Sequence[int], engine: MovingEngine) -> None:
+    def adopt(self, offer: Offer, fds: Sequence[int], engine: HttpEngine) -> None:
         # The kernel gives out the lowest free numbers. Leave the last few to the app.
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _RESERVED_FDS
         count = sum(fd < limit for fd in fds)
         close_all(fds[count:])
         # Confirm before reading: if we die unconfirmed, the sender must find them untouched.
-        self._channel.send(Taken([index < count for index in range(len(offer.deadlines))]))
-        for index, fd in enumerate(fds[:count]):
-            engine.adopt(IdleConnection(fd, offer.deadlines[index], offer.received.get(index, b"")))
+        self._channel.send(Taken([index < count for index in range(len(offer.connections))]))
+        for connection in offer.received_with(fds[:count]):
+            engine.adopt(connection)
 
-    def give_up(self, engine: MovingEngine) -> None:
+    def give_up(self, engine: HttpEngine) -> None:
         """The master is gone. What we offered may have a new owner; the rest is ours again."""
         close_all(connection.fd for connection in self._offered)
         self._offered = []
         self._take_back(engine)
 
-    def _take_back(self, engine: MovingEngine) -> None:
+    def _take_back(self, engine: HttpEngine) -> None:
         while self._waiting:
             engine.adopt(self._waiting.popleft(), pinned=True)

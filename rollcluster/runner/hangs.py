@@ -4,18 +4,18 @@ import logging
 import math
 import os
 import signal
-import sys
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable
 
 from rollcluster.common import native
 from rollcluster.common.activity import ActivityWriter, printable
-from rollcluster.engines.base import Engine, HttpEngine, Stall
+from rollcluster.common.process import TIMEOUT_SIGNAL
+from rollcluster.engines.base import Engine, Stall
 
 log = logging.getLogger("rollcluster")
 
-TIMEOUT_SIGNAL = signal.SIGRTMIN + 10
 _LOOK_EVERY = 0.25
 _UNWIND_WAIT = 1.0  # for an interrupted request to answer by itself
 _FREEZE = 1.0  # we look several times in this, unless something stops us
@@ -30,11 +30,17 @@ class Watchdog:
     """
 
     def __init__(
-        self, engine: HttpEngine, on_hang: Callable[[str], None], on_abort: Callable[[], None]
+        self,
+        engine: Engine,
+        activity: ActivityWriter,
+        timeout: float,
+        on_hang: Callable[[str], None],
+        on_abort: Callable[[], None],
     ) -> None:
         """For the main thread. `on_hang` asks for a successor, and `on_abort` runs in the stall."""
         self._engine = engine
-        self._timeout = engine.settings.timeout
+        self._activity = activity
+        self._timeout = timeout
         self._on_hang = on_hang
         self._on_abort = on_abort
         self._reported: dict[object, Stall] = {}
@@ -65,11 +71,11 @@ class Watchdog:
             if self._was_frozen_lately():
                 continue
             self._report(stalls)
-            key = next((stall.key for stall in stalls if stall.blocks_worker), None)
+            key = next((stall.key for stall in stalls if stall.remedy == "interrupt"), None)
             if key != blocker:
                 blocker, deadline = key, time.monotonic() + _UNWIND_WAIT
                 if key:
-                    signal.pthread_kill(self._engine.main_thread, TIMEOUT_SIGNAL)
+                    signal.pthread_kill(native.main_thread(), TIMEOUT_SIGNAL)
             elif key and time.monotonic() > deadline:  # it is in C code, or has caught the error
                 deadline = math.inf
                 self._engine.answer_open_requests()
@@ -77,7 +83,7 @@ class Watchdog:
     def _interrupt(self, *_: object) -> None:
         stalls = self._stalls() if self._thread else []
         for stall in stalls:
-            if stall.blocks_worker and stall.key != self._interrupted:
+            if stall.remedy == "interrupt" and stall.key != self._interrupted:
                 self._interrupted = stall.key
                 self._report(stalls)
                 try:
@@ -101,11 +107,10 @@ class Watchdog:
     def _report(self, stalls: list[Stall]) -> None:
         new = [stall for stall in stalls if self._reported.setdefault(stall.key, stall) is stall]
         self._reported = {stall.key: stall for stall in stalls}
-        is_hung = len(stalls) >= self._engine.settings.threads or any(
-            stall.blocks_worker for stall in stalls
-        )
+        is_hung = any(stall.remedy != "report" for stall in stalls)
         for stall in new:
-            self._engine.activity.count_timeout(stall.method, stall.target)
+            if stall.method:
+                self._activity.count_timeout(stall.method, stall.target)
             stack = "".join(traceback.format_stack(stall.frame)).rstrip() if stall.frame else ""
             if is_hung:
                 log.error("worker %d is hung: %s\n%s", os.getpid(), self._describe([stall]), stack)
@@ -121,37 +126,22 @@ class Watchdog:
             if stall.method
         ]
         if not names:
-            return f"its event loop was blocked for {self._timeout:g}s"
+            return f"it made no progress for {self._timeout:g}s"
         return f"a request made no progress for {self._timeout:g}s ({', '.join(names)})"
 
 
-class HangDetector:
-    def __init__(self, activity: ActivityWriter, timeout: float) -> None:
-        self._activity = activity
-        self._timeout = timeout
-        self._looked = time.monotonic()
-        self._cpu_seconds = time.process_time()
-        self._thawed = -math.inf
-
-    def stuck_threads(self, engine: Engine) -> list[int]:
-        """After a freeze, such as `docker pause`, each request has its whole timeout again."""
-        stuck = engine.stuck()  # before the clock, or a freeze could fall between the two
-        now, cpu_seconds = time.monotonic(), time.process_time()
-        idle = (now - self._looked) - (cpu_seconds - self._cpu_seconds)
-        self._looked, self._cpu_seconds = now, cpu_seconds
-        if idle > _FREEZE:
-            self._thawed = now
-        return stuck if now - self._thawed > self._timeout else []
-
-    def reason(self) -> str:
-        since = time.monotonic() - self._timeout
-        overdue = [each for each in self._activity.running() if each.began < since]
-        names = ", ".join(f"{each.method} {each.path}" for each in overdue[:_MOST_NAMED])
-        reason = f"a request made no progress for {self._timeout:g}s"
-        return f"{reason} ({names})" if names else reason
-
-
-def format_stacks(threads: list[int]) -> str:
-    frames = sys._current_frames()
-    stacks = ("".join(traceback.format_stack(frames[each])) for each in threads if each in frames)
-    return "\n".join(stacks).rstrip()
+def describe_waiting(engine: Engine) -> str:
+    """In the form of faulthandler's dump. Requests that wait in one place share an entry."""
+    requests = defaultdict(list)
+    for request, frame in engine.waiting_frames():
+        stack = tuple((each.f_code, line) for each, line in traceback.walk_stack(frame))
+        requests[stack].append(request)
+    entries = []
+    for stack, names in requests.items():
+        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        heading = f"Greenlet of {', '.join(names[:_MOST_NAMED])}{more} (most recent call first):"
+        lines = (
+            f'  File "{code.co_filename}", line {line} in {code.co_name}' for code, line in stack
+        )
+        entries.append("\n".join([heading, *lines]))
+    return "\n\n".join(entries)

@@ -21,14 +21,14 @@ from rollcluster.cache.client import lifecycle as cache
 from rollcluster.common import discovery, native, process
 from rollcluster.common.activity import ActivityWriter
 from rollcluster.engines import engine_for
-from rollcluster.engines.base import Engine, EngineSetup, HttpEngine, MovingEngine
+from rollcluster.engines.base import Engine, EngineSetup, HttpEngine
 from rollcluster.logs import handler as logs
 from rollcluster.runner import ending, signals
 from rollcluster.runner.exclusive import Holdings
 from rollcluster.runner.factory import AppBuilder
 from rollcluster.runner.function import FunctionEngine
 from rollcluster.runner.handover import Handover
-from rollcluster.runner.hangs import Watchdog
+from rollcluster.runner.hangs import Watchdog, describe_waiting
 from rollcluster.runner.health import prove_fit
 from rollcluster.runner.outbox import BufferedChannel
 from rollcluster.runner.sources import OwnModules
@@ -74,13 +74,13 @@ def run_worker(setup: WorkerSetup) -> NoReturn:
 
 class Lifecycle:
     engine: Engine
+    _watchdog: Watchdog
 
     def __init__(self, setup: WorkerSetup) -> None:
         self._setup = setup
         self._channel = channel = setup.channel
         self._activity = ActivityWriter(setup.activity_file)
         self._settings = setup.settings
-        self._watchdog: Watchdog | None = None
         self._wake_event = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._handover = Handover(channel, self._wake)
         self._interface: wire.Interface | None = None
@@ -109,8 +109,13 @@ class Lifecycle:
         signals.take_over(self._terminate)
         signal.signal(process.INTERRUPT_SIGNAL, self._cut)
         cache.start_listeners(self.engine.loop)
-        if isinstance(self.engine, HttpEngine):
-            self._watchdog = Watchdog(self.engine, self._ask_for_successor, self._setup.on_abort)
+        self._watchdog = Watchdog(
+            self.engine,
+            self._activity,
+            self._settings.timeout,
+            self._ask_for_successor,
+            self._setup.on_abort,
+        )
         self._serving.acquire()
         attendant = native.Thread(self._attend)
         try:
@@ -121,8 +126,7 @@ class Lifecycle:
         finally:
             self._has_served = True
             self._serving.release()
-            if self._watchdog:
-                self._watchdog.stop()
+            self._watchdog.stop()
         self._shut_down()
         attendant.join()  # a thread that holds on to the app would keep Python from finalizing it
         ending.leave(0, self._deadline)
@@ -168,13 +172,12 @@ class Lifecycle:
                 self._shut_down_here()
 
     def _get_ready(self) -> None:
-        cache.wait_for_listeners()
+        self.engine.call_for_app(cache.wait_for_listeners)
         if isinstance(self.engine, HttpEngine):
             prove_fit(self.engine)
             if limit := self._setup.request_limit:
                 self.engine.limit_requests(limit, lambda: self._tell(wire.LimitReached()))
-        if self._watchdog:
-            self._watchdog.start()
+        self._watchdog.start()
         self._holds = self._setup.holdings.at_startup()
         self._tell(wire.Ready(self._interface, self._holds, self._setup.modules.loaded()))
 
@@ -196,7 +199,7 @@ class Lifecycle:
                 self._orphaned = True
                 log.warning("the master is gone, so worker %d stops", os.getpid())
                 self._obey(wire.Stop(self._settings.graceful_timeout), ())
-            if isinstance(self.engine, MovingEngine):
+            if isinstance(self.engine, HttpEngine):
                 if self._orphaned:
                     self._handover.give_up(self.engine)
                 self._handover.take_back_overdue(self.engine)
@@ -234,11 +237,13 @@ class Lifecycle:
                 engine.share_backlog(fds)
                 engine.wind_down()
                 self._begin_drain(grace)
+            case wire.DescribeWaiting():
+                self._tell(wire.Waiting(describe_waiting(engine)))
             case wire.Shed(count) if isinstance(engine, HttpEngine):
                 engine.shed(count)
-            case wire.Offer() if isinstance(engine, MovingEngine):
+            case wire.Offer() if isinstance(engine, HttpEngine):
                 self._handover.adopt(order, fds, engine)
-            case wire.Taken() if isinstance(engine, MovingEngine):
+            case wire.Taken() if isinstance(engine, HttpEngine):
                 self._handover.settle(order, engine)
 
     def _begin_drain(self, grace: float) -> None:
@@ -279,6 +284,7 @@ class Lifecycle:
         if self._handover or (self._announcer and self._announcer.is_alive()):
             return False
         if now > self._streams_end and isinstance(self.engine, HttpEngine):
+            self.engine.close_idle()
             running = self._activity.running()
             if all(each.is_stream for each in running) and status.connections <= len(running):
                 return True

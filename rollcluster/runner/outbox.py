@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
+from rollcluster.common import native
 from rollcluster.wire.base import Message
 from rollcluster.wire.channel import (
     SEND_FLAGS,
@@ -18,7 +19,6 @@ from rollcluster.wire.channel import (
     Decoder,
     frame,
     rights,
-    wait_for,
 )
 from rollcluster.wire.messages import Logged, StatusReport
 
@@ -36,7 +36,7 @@ class BufferedChannel(Channel):
 
     def __init__(self, sock: socket.socket, decoder: Decoder) -> None:
         super().__init__(sock, decoder)
-        self._changed = threading.Condition()
+        self._changed = threading.Condition(native.RLock())
         self._frames: deque[tuple[bytes | memoryview, Sequence[int]]] = deque()
         self._buffered = 0
         self._dropped = 0
@@ -76,16 +76,16 @@ class BufferedChannel(Channel):
         try:
             self._is_writing = True
             if not self._write():
-                threading.Thread(
-                    target=self._write_on, name="rollcluster-send", daemon=True
-                ).start()
+                native.Thread(self._write_on)
                 has_thread = True
         finally:
             self._is_writing = has_thread
 
     def _write_on(self) -> None:
         while True:
-            wait_for(self.fileno(), select.POLLOUT, None)
+            room = native.poll()
+            room.register(self, select.POLLOUT)
+            room.poll()
             with self._changed:
                 self._changed.notify_all()
                 try:

@@ -1,6 +1,7 @@
 """What the master and workers say to each other. Orders are verbs; reports are facts."""
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -112,15 +113,37 @@ class Logged(Message):
     fields: dict[str, Any] | None = None
 
 
+class DescribeWaiting(Message):
+    """Asks for the stacks that a dump of the threads would not show: those of greenlets."""
+
+
+class Waiting(Message):
+    stacks: str
+
+
 class Shed(Message):
     count: int
 
 
-class Offer(Message):
-    """Idle connections, as descriptors with their idle deadlines. Goes both ways."""
+class IdleConnection(NamedTuple):
+    """A client's connection between two requests, which any worker can take up."""
 
-    deadlines: list[float]
-    received: dict[int, bytes] = {}  # noqa: RUF012  (by index: what was read of its next request)
+    fd: int  # its number in the process that holds it
+    idle_deadline: float  # on the monotonic clock, which all processes share
+    received: bytes = b""  # the start of its next request, if that has been read already
+    # The two ends, if a proxy has announced other ones than the socket's own.
+    peer: tuple[str, int] | None = None
+    server: tuple[str, int] | None = None
+
+
+class Offer(Message):
+    """Connections, whose descriptors come along in the same order. Goes both ways."""
+
+    connections: list[IdleConnection]
+
+    def received_with(self, fds: Sequence[int]) -> list[IdleConnection]:
+        """Under the receiver's numbers. Those for which it had no descriptor are left out."""
+        return [each._replace(fd=fd) for each, fd in zip(self.connections, fds, strict=False)]
 
 
 class Taken(Message):
@@ -164,7 +187,9 @@ class Steered(Message):
     body: dict[str, Any]
 
 
-to_worker = msgspec.msgpack.Decoder(Assign | Accept | Park | Drain | Stop | Shed | Offer | Taken)
+to_worker = msgspec.msgpack.Decoder(
+    Assign | Accept | Park | Drain | Stop | Shed | DescribeWaiting | Offer | Taken
+)
 WorkerReport = (
     Started
     | Ready
@@ -176,6 +201,7 @@ WorkerReport = (
     | NeedsRecycling
     | LimitReached
     | Logged
+    | Waiting
     | Offer
     | Taken
 )

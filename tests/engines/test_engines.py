@@ -16,6 +16,14 @@ from tests.support.tls import make_certificate
 from tests.support.traffic import Traffic, post, read_answer
 
 
+@pytest.fixture(params=["asgi", "wsgi", pytest.param("gevent", marks=pytest.mark.thorough)])
+def interface(request, site):
+    if request.param != "gevent":
+        return request.param
+    site.env["ROLLCLUSTER_ENGINE"] = "gevent"
+    return "wsgi"
+
+
 @pytest.fixture
 def raw():
     """Opens a plain socket to a cluster, and returns it with a stream to read from."""

@@ -53,8 +53,8 @@ class TlsStream:
         self._sock.setblocking(False)
         try:
             # A record at a time, since what is refused must be offered again at no less a length.
-            while sent < len(view):
-                sent += self._sock.send(view[sent : sent + _TLS_RECORD])
+            while sent < len(view) and (more := self._sock.send(view[sent : sent + _TLS_RECORD])):
+                sent += more
         except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
             pass
         finally:

@@ -6,7 +6,6 @@ import time
 from collections import Counter, deque
 
 from rollcluster.common import native
-from rollcluster.common.activity import printable
 from rollcluster.engines.wsgi.connection import HttpConnection
 from rollcluster.engines.wsgi.request import WsgiRequest
 
@@ -37,7 +36,7 @@ class CutLog:
                 return
         facts = [f"client {connection.address or 'on a unix socket'}"]
         if request:
-            facts.append(describe(request))
+            facts.append(request.describe())
         if detail:
             facts.append(ascii(detail[:200])[1:-1])
         self._lines.append(f"{kind} ({'; '.join(facts)})")
@@ -57,9 +56,3 @@ class CutLog:
         for kind, count in counts.items():
             if count > LINES_PER_PERIOD:
                 log.warning("%s (%d more like it)", kind, count - LINES_PER_PERIOD)
-
-
-def describe(request: WsgiRequest) -> str:
-    """Without the query, which may hold secrets."""
-    path = request.target.partition(b"?")[0]
-    return f"{request.method.decode()} {printable(path[:200])}"

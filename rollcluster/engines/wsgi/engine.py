@@ -10,6 +10,7 @@ import select
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -20,10 +21,12 @@ from typing import Any
 from rollcluster.app import steering
 from rollcluster.common import native
 from rollcluster.engines.base import (
+    LAST_WORD,
     STOP_LINGER,
     EngineSetup,
+    HttpEngine,
     IdleConnection,
-    MovingEngine,
+    Remedy,
     Stall,
 )
 from rollcluster.engines.limits import TIMED_OUT
@@ -39,6 +42,7 @@ from rollcluster.engines.wsgi.scheduler import Scheduler, Turn
 from rollcluster.engines.wsgi.shared import SharedQueue
 from rollcluster.engines.wsgi.transfers import Transfers
 from rollcluster.engines.wsgi.upload import open_upload
+from rollcluster.engines.wsgi.websockets import LentSocket
 from rollcluster.wire.channel import close_all
 from rollcluster.wire.messages import StatusReport
 
@@ -48,10 +52,11 @@ _LONG_WAIT = 0.05  # after this, it is worth asking whether the client is still 
 _STALLED_AFTER = 0.1  # no connection is cut for its descriptor sooner
 _IDLE_AFTER = 1.0  # nor an idle one, whose next request may be on its way
 _CUT_SHARE = 32  # of the descriptors, freed at a time so that we sort seldom
+_CLOSE_EVERY = 0.05
 _EXIT_WAIT = 0.2  # for threads whose requests were cut
 
 
-class WsgiEngine(MovingEngine):
+class WsgiEngine(HttpEngine):
     def __init__(self, setup: EngineSetup) -> None:
         super().__init__(setup)
         settings = self.settings
@@ -87,6 +92,7 @@ class WsgiEngine(MovingEngine):
             settings, self._transfers, self.activity, self._handler.reporter.headers
         )
         self._busy: dict[WsgiResponse, Any] = {}  # each with the thread that runs the app for it
+        self._websockets: dict[WsgiResponse, LentSocket] = {}
         self._backlog_ends: Sequence[int] = ()
         self._backlog: StopAcceptor | None = None
         self._counting = native.Lock()
@@ -97,7 +103,6 @@ class WsgiEngine(MovingEngine):
         self._next_idle_sweep = self._next_descriptor_search = 0.0
 
     def serve(self) -> None:
-        self.main_thread = native.get_ident()
         helpers = [
             native.Thread(self._transfers.run),
             native.Thread(partial(relay, self._scheduler)),
@@ -157,6 +162,17 @@ class WsgiEngine(MovingEngine):
             else:
                 self._scheduler.park(adopted)
 
+    def announce_drain(self) -> None:
+        last_word = monotonic() + min(LAST_WORD, self.settings.graceful_timeout / 2)
+        super().announce_drain()
+        while self._websockets and self._serving.locked():
+            time.sleep(_CLOSE_EVERY)
+            for response, sock in list(self._websockets.items()):
+                if monotonic() > last_word and sock.close_for_restart(
+                    has_switched=response.code == 101
+                ):
+                    self._websockets.pop(response, None)
+
     def stop(self) -> bool:
         self._scheduler.stop()
         reason = "the grace period is over (see graceful_timeout)"
@@ -166,33 +182,30 @@ class WsgiEngine(MovingEngine):
         self.answer_open_requests()
         self._cuts.flush(at_once=True)
         self._serving.release()
-        return self.main_thread not in list(self._busy.values())
+        return native.main_thread() not in list(self._busy.values())
+
+    def close_idle(self) -> None:
+        self._close_idle(monotonic(), is_hurried=True)
 
     def running(self) -> set[object]:
         return {response for response in list(self._busy) if not response.is_cut}
 
-    def stuck(self) -> list[int]:
-        since = monotonic() - (self.settings.timeout or math.inf)
-        return [self._busy.get(stall.key, 0) for stall in self.stalls(since)]  # type: ignore[call-overload]
-
     def stalls(self, since: float) -> list[Stall]:
+        stalled = [
+            (response, thread)
+            for response, thread in list(self._busy.items())
+            if response.progress < since and not response.request.takes_over  # a quiet WebSocket
+        ]
+        remedy: Remedy = "report"
+        if len(stalled) >= self.capacity:
+            remedy = "interrupt" if self.capacity == 1 else "replace"
         return [
-            Stall(
-                each,
-                each.request.method,
-                each.request.target,
-                self._frame_of(thread),
-                self.capacity == 1,
-            )
-            for each, thread in list(self._busy.items())
-            if each.progress < since and not each.request.takes_over  # a WebSocket may be quiet
+            Stall(each, each.request.method, each.request.target, self._frame_of(thread), remedy)
+            for each, thread in stalled
         ]
 
     def interrupt(self, stall: Stall) -> None:
-        # As gunicorn does. Frameworks let it through, and error trackers report it.
-        raise SystemExit(
-            f"the request made no progress for {self.settings.timeout:g}s (see timeout)"
-        )
+        raise self._timeout_error()
 
     def answer_open_requests(self) -> None:
         """Or a proxy would take the close for a stale connection, and try the next worker."""
@@ -208,7 +221,7 @@ class WsgiEngine(MovingEngine):
         self._cuts.flush()
         if self._closing or now > self._next_idle_sweep:
             self._next_idle_sweep = now + min(self._keep_alive or 1, 1)
-            self._close_idle(now)
+            self._close_idle(now, is_hurried=self._closing)
         while self._scheduler.descriptors.is_spent() and self._free_descriptors():
             pass
         if self._backlog:
@@ -225,6 +238,12 @@ class WsgiEngine(MovingEngine):
             connections=max(len(connections), has_backlog, 0),
             movable=sum(each.movable and each not in self._transfers for each in connections),
             blocked=self._scheduler.busy_for() > BLOCKED_AFTER,
+        )
+
+    def _timeout_error(self) -> BaseException:
+        """As under gunicorn. Frameworks let it through, and error trackers report it."""
+        return SystemExit(
+            f"the request made no progress for {self.settings.timeout:g}s (see timeout)"
         )
 
     def _has_backlog(self) -> bool:
@@ -353,7 +372,12 @@ class WsgiEngine(MovingEngine):
         if request.body:
             patience = self.settings.timeout or STALL_LIMIT
             request.read_body_from(open_upload(request.body, response, patience))
+        if request.takes_over and request.environ.get("HTTP_UPGRADE", "").lower() == "websocket":
+            lent = LentSocket(request.environ["gunicorn.socket"])
+            request.environ["gunicorn.socket"] = self._websockets[response] = lent
         self._handler.answer(request, response)
+        if self._websockets:
+            self._websockets.pop(response, None)
 
     def _refuse(self, response: WsgiResponse, why: str) -> None:
         self._cuts.note(f"refused a request with 503: {why}", response.connection, response.request)
@@ -405,10 +429,10 @@ class WsgiEngine(MovingEngine):
         connection.rest(connection.active or now, deadline)
         self._scheduler.park(connection)
 
-    def _close_idle(self, now: float) -> None:
+    def _close_idle(self, now: float, *, is_hurried: bool) -> None:
         for connection in self._scheduler.idle():
             active = connection.active
-            deadline = active + STOP_LINGER if self._closing else connection.idle_deadline
+            deadline = active + STOP_LINGER if is_hurried else connection.idle_deadline
             if now > deadline and self._scheduler.withdraw_idle(connection, active):
                 if connection.is_in_handshake:
                     self._cuts.note("cut a connection: its TLS handshake stalled", connection, None)

@@ -28,7 +28,8 @@ class WsgiFront:
             "SCRIPT_NAME": engine.settings.root_path,
             "wsgi.input_terminated": True,
             "wsgi.multiprocess": True,
-            "wsgi.multithread": engine.settings.threads > 1,
+            "wsgi.multithread": engine.settings.threads > 1
+            or engine.settings.engine.startswith("gevent"),
             "wsgi.run_once": False,
             "wsgi.version": (1, 0),
         }

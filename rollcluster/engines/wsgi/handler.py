@@ -74,7 +74,7 @@ class RequestHandler:
 
     def _recover(self, error: BaseException, request: WsgiRequest, response: WsgiResponse) -> bool:
         response.abandon()
-        if response.is_gone and isinstance(error, OSError):
+        if response.is_gone and (isinstance(error, OSError) or not isinstance(error, Exception)):
             return True
         # That is how a library tells gunicorn that it has answered on the socket itself.
         has_answered = isinstance(error, StopIteration)

@@ -63,5 +63,5 @@ class DescriptorBudget:
             next_free = lift(os.dup(self._sample))
         except OSError:
             return True
-        os.close(next_free)
+        native.close(next_free)
         return next_free >= self._first_apps

@@ -9,6 +9,7 @@ from wsgiref.types import WSGIEnvironment
 
 import gunicorn_h1c as h1c
 
+from rollcluster.common.activity import printable
 from rollcluster.engines.forwarding import Proxies
 from rollcluster.engines.limits import Refusal
 from rollcluster.engines.wsgi.buffers import PART_OVERHEAD, Spool
@@ -110,6 +111,10 @@ class WsgiRequest:
     @property
     def is_whole(self) -> bool:
         return not self.body or self.body.is_complete
+
+    def describe(self) -> str:
+        """Without the query, which may hold secrets."""
+        return f"{self.method.decode()} {printable(self.target.partition(b'?')[0][:200])}"
 
     def read_body_from(self, file: BinaryIO) -> None:
         self._file = self.environ["wsgi.input"] = file

@@ -13,7 +13,6 @@ import itertools
 import math
 import os
 import select
-import threading
 from bisect import insort
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -66,7 +65,7 @@ class Scheduler:
         self._epoll = native.epoll()
         self._wake_event = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._epoll.register(self._wake_event, select.EPOLLIN)
-        self._polling = threading.Lock()  # held by one free thread, for which the others wait
+        self._polling = native.Lock()  # held by one free thread, for which the others wait
         self._dormant = native.Lock()  # released to end `wait_until_active`
         self._dormant.acquire()
         self._lock = native.Lock()  # for all below, and never held while waiting

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from rollcluster.common import native
 from rollcluster.common.descriptors import open_shared_queue, open_socket
 from rollcluster.engines.base import IdleConnection
 from rollcluster.engines.wsgi.request import MAX_REPLAY
@@ -26,7 +27,7 @@ class SharedQueue:
         inlet, outlet, clock = fds or open_shared_queue()
         self._inlet, self._outlet = open_socket(inlet), open_socket(outlet)
         self._clock = memoryview(mmap.mmap(clock, 8)).cast("d")
-        os.close(clock)
+        native.close(clock)
 
     @property
     def last_free(self) -> float:

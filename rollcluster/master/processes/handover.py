@@ -20,9 +20,13 @@ PERSISTENCE = 0.45  # an imbalance must outlast two reports, or short connection
 
 
 class HeldConnection(NamedTuple):
+    """An `IdleConnection` that waits in the master, through a restart too."""
+
     fd: int
     idle_left: float  # in seconds, which do not pass while it is held
     received: bytes = b""
+    peer: tuple[str, int] | None = None
+    server: tuple[str, int] | None = None
 
 
 class ConnectionMover:
@@ -43,10 +47,10 @@ class ConnectionMover:
         if not self._machine.stopping and not self._homes():
             now = time.monotonic()
             self.hold(
-                HeldConnection(fd, offer.deadlines[index] - now, offer.received.get(index, b""))
-                for index, fd in enumerate(fds)
+                HeldConnection(each.fd, each.idle_deadline - now, *each[2:])
+                for each in offer.received_with(fds)
             )
-            sender.send(wire.Taken([index < len(fds) for index in range(len(offer.deadlines))]))
+            sender.send(wire.Taken([index < len(fds) for index in range(len(offer.connections))]))
         else:
             self._move(offer, fds, sender)
 
@@ -56,9 +60,9 @@ class ConnectionMover:
     def place_held(self) -> None:
         while self.held and self._homes():
             batch, self.held = self.held[:MAX_FDS], self.held[MAX_FDS:]
-            deadlines = [time.monotonic() + connection.idle_left for connection in batch]
-            received = {index: each.received for index, each in enumerate(batch) if each.received}
-            self._move(wire.Offer(deadlines, received), [each.fd for each in batch], None)
+            now = time.monotonic()
+            idle = [wire.IdleConnection(each.fd, now + each.idle_left, *each[2:]) for each in batch]
+            self._move(wire.Offer(idle), [each.fd for each in batch], None)
 
     def tick(self) -> None:
         while self._shedding:  # an unused quota would move connections long after the need
@@ -90,7 +94,7 @@ class ConnectionMover:
     async def _offer_around(
         self, offer: wire.Offer, fds: Sequence[int], sender: WorkerProcess | None
     ) -> None:
-        taken, tried = [False] * len(offer.deadlines), {sender}
+        taken, tried = [False] * len(offer.connections), {sender}
         try:
             while left := [index for index in range(len(fds)) if not taken[index]]:
                 if not (untried := [home for home in self._homes() if home not in tried]):
@@ -134,8 +138,7 @@ class ConnectionMover:
 
 
 def _part_of(offer: wire.Offer, indexes: list[int]) -> wire.Offer:
-    received = {new: offer.received[i] for new, i in enumerate(indexes) if i in offer.received}
-    return wire.Offer([offer.deadlines[i] for i in indexes], received)
+    return wire.Offer([offer.connections[index] for index in indexes])
 
 
 def _is_busy(worker: WorkerProcess) -> bool:

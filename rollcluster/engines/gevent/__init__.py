@@ -1,0 +1,1 @@
+"""The WSGI engine on greenlets."""
