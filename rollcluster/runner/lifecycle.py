@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -62,6 +62,8 @@ class WorkerSetup:
     holdings: Holdings
     modules: OwnModules
     on_abort: Callable[[], None]  # runs in a request that has passed `timeout`
+    # Takes the app and a count of its requests, and returns the app to serve.
+    on_built: Callable[[Any, Callable[[], int]], Any] | None = None
 
 
 def run_worker(setup: WorkerSetup) -> NoReturn:
@@ -145,7 +147,9 @@ class Lifecycle:
         if app.function:
             return FunctionEngine(app.function)
         builder = AppBuilder(app, self._settings)
-        built = builder.build()
+        built, activity = builder.build(), self._activity
+        if on_built := self._setup.on_built:
+            built = on_built(built, lambda: activity.requests + len(activity.running()))
         self._interface = interface_of(built, self._settings)
         setup = EngineSetup(
             app=built,
