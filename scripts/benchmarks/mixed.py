@@ -3,7 +3,8 @@
 import asyncio
 import random
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 
 import uvloop
 
@@ -32,29 +33,34 @@ _WORK = 20  # milliseconds for each request under overload
 
 
 def measure(sheet):
-    with new_site() as site:
-        for server in SERVERS:
-            with serving(site, server, APP, "wsgi", WORKERS) as program:
-                for mix in MIXES:
-                    measure_mix(sheet, site, server, program.port, mix)
-        for server in OURS, SYNC:
-            for patience in PATIENCES:
-                measure_overload(sheet, site, server, patience)
+    measure_mixes(sheet, MIXES)
+    measure_overload(sheet, PATIENCES)
 
 
-def measure_mix(sheet, site, server, port, mix, seconds=12):
-    share, kind, is_proxied = MIXES[mix]
-    with _nginx(site, port) if is_proxied else _direct(port) as front:
-        times = sorted(uvloop.run(_quick_ones(front, share * CAPACITY, kind, seconds)))
-    for table, rank in (P90, 0.9), (P99, 0.99):
-        sheet.add(table, mix, server, times[int(len(times) * rank)] * 1000)
+def measure_mixes(sheet, mixes, seconds=10):
+    with new_site() as site, ExitStack() as running:
+        direct = {name: _start(running, site, name) for name in SERVERS}
+        proxied = {name: running.enter_context(_nginx(site, port)) for name, port in direct.items()}
+        for mix in mixes:
+            share, kind, is_proxied = MIXES[mix]
+            ports = proxied if is_proxied else direct
+            load = partial(_quick_ones, rate=share * CAPACITY, kind=kind, seconds=seconds)
+            # Servers whose requests only wait leave the cores free, so they can run together.
+            for group in [SERVERS] if kind == "wait" else [[name] for name in SERVERS]:
+                results = uvloop.run(_together(load, [ports[name] for name in group]))
+                for name, times in zip(group, results, strict=True):
+                    for table, rank in (P90, 0.9), (P99, 0.99):
+                        sheet.add(table, mix, name, sorted(times)[int(len(times) * rank)] * 1000)
 
 
-def measure_overload(sheet, site, server, patience):
-    capacity = WORKERS * 1000 / _WORK
-    with serving(site, server, APP, "wsgi", WORKERS) as program:
-        useful = uvloop.run(_useful_per_second(program.port, 2 * capacity, patience))
-    sheet.add(USEFUL, f"clients leave after {patience:g} s", server, useful / capacity)
+def measure_overload(sheet, patiences):
+    capacity, names = WORKERS * 1000 / _WORK, [OURS, SYNC]
+    for patience in patiences:
+        with new_site() as site, ExitStack() as running:
+            load = partial(_useful_per_second, rate=2 * capacity, patience=patience)
+            rates = uvloop.run(_together(load, [_start(running, site, name) for name in names]))
+        for name, useful in zip(names, rates, strict=True):
+            sheet.add(USEFUL, f"clients leave after {patience:g} s", name, useful / capacity)
 
 
 def judge(sheet):
@@ -68,9 +74,16 @@ def judge(sheet):
         sheet.target(f"Useful share when {name}", useful, "≥", 0.8)
 
 
-@contextmanager
-def _direct(port):
-    yield port
+def _start(running, site, server):
+    return running.enter_context(serving(site, server, APP, "wsgi", WORKERS)).port
+
+
+async def _together(load, ports):
+    tasks = []
+    for port in ports:
+        tasks.append(asyncio.create_task(load(port)))
+        await asyncio.sleep(0.1)  # or the same arrivals would meet in this loop
+    return await asyncio.gather(*tasks)
 
 
 @contextmanager
@@ -80,9 +93,9 @@ def _nginx(site, upstream):
     example = (ROOT / "examples/deploy/nginx.conf").read_text()
     example = example.replace("unix:/run/shop.sock", f"127.0.0.1:{upstream}")
     example = example.replace("listen 80;", f"listen 127.0.0.1:{port};")
-    text = f"daemon off; pid nginx.pid; events {{}} http {{ access_log off; {example} }}"
+    text = f"daemon off; pid {port}.pid; events {{}} http {{ access_log off; {example} }}"
     program = site.spawn(
-        "nginx", "-e", "stderr", "-p", site.path, "-c", site.write("nginx.conf", text)
+        "nginx", "-e", "stderr", "-p", site.path, "-c", site.write(f"{port}.conf", text)
     )
     try:
         until(lambda: is_listening(port))

@@ -30,7 +30,8 @@ def _upgrade(
         return server.application(environ, start_response)  # type: ignore[no-any-return]
     client = environ["REMOTE_ADDR"], environ.get("REMOTE_PORT") or id(environ)
     handler = WebSocketHandler(environ["gunicorn.socket"], client, server)
-    handler.environ, handler.request_version = environ, environ["SERVER_PROTOCOL"]
+    handler.application, handler.environ = server.application, environ
+    handler.request_version = environ["SERVER_PROTOCOL"]
     handler.start_response = lambda *head: start_response(*head)(b"")
     with handler.rfile:
         if refusal := handler.upgrade_websocket():
