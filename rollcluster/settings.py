@@ -219,7 +219,7 @@ class Settings(FixedSettings, frozen=True, kw_only=True):
         "auto"
     )
     engine: Annotated[
-        Literal["auto", "uvicorn", "gunicorn"],
+        Literal["auto", "uvicorn", "gunicorn", "gevent", "gevent-websocket"],
         about(WORKERS, "HTTP server to embed; `auto` is uvicorn for ASGI and gunicorn for WSGI"),
     ] = "auto"
     lifespan: Annotated[

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import textwrap
 from collections.abc import Iterator
 from importlib import import_module
 
@@ -42,7 +43,9 @@ def uvicorn(parser: argparse.ArgumentParser, words: list[str]) -> None:
 def _start_as_peer(peer: str, words: list[str]) -> None:
     if asked := {"-h", "--help", "-v", "--version"} & set(words):
         if is_help := bool(asked & {"-h", "--help"}):
-            print("The flags of `rollcluster run --help` work here too.\n", flush=True)
+            ours = ", ".join(flags.only_ours(peer))
+            note = f"These flags of `rollcluster run --help` work here too: {ours}."
+            print(textwrap.fill(note, break_on_hyphens=False), end="\n\n", flush=True)
         import_module(f"rollcluster.peers.{peer}").print_own("--help" if is_help else "--version")
     else:
         _start(peer, words)

@@ -29,6 +29,11 @@ def read_flags(words: Sequence[str], command: str = "run") -> Flags:
     return _read_own_line(list(words)) if command == "run" else _read_peers(list(words), command)
 
 
+def only_ours(peer: str) -> list[str]:
+    flags = [each.flag for each in fields().values() if not each.is_table]
+    return [flag for flag in flags if flag not in _flags_of(peer)]
+
+
 def _read_peers(remaining: list[str], peer: str) -> Flags:
     """All is the peer's, but for the flags that only we have, and the settings file."""
     options, theirs = [], []

@@ -196,6 +196,8 @@ class Sources:
         name, kind = self.command.name, self.gunicorn and self.gunicorn.worker_kind
         if kind in ("asgi", "uvicorn") and merged.pop("threads", 1) > 1:
             notes.append("threads has no effect on an ASGI app, here as under gunicorn")
+        if self.gunicorn and self.gunicorn.engine:
+            merged.setdefault("engine", self.gunicorn.engine)
         if name == "gunicorn" and kind == "uvicorn":
             for setting in _NOT_FOR_UVICORN:
                 merged.pop(setting, None)

@@ -13,13 +13,12 @@ import uvicorn
 import uvloop  # noqa: F401  (so that workers have it from the template)
 
 from rollcluster import hooks
-from rollcluster.engines.base import PULSE, EngineSetup, HttpEngine
+from rollcluster.engines.base import LAST_WORD, PULSE, EngineSetup, HttpEngine
 from rollcluster.engines.eventloop import cancel_tasks, choose_loop, empty_loop
 from rollcluster.engines.lifespan import Lifespan
 
 T = TypeVar("T")
 
-LAST_WORD = 1.0  # for a WebSocket handler that polls `worker.draining`
 _SIGNAL_WAIT = 0.01  # for the loop to read a signal from its pipe
 
 

@@ -56,12 +56,15 @@ class Tls:
         self._directory = os.getcwd()  # the app may leave it
         self._texts = self._tried = {path: files.pem(path) for path in self._paths}
         self._context = self._build(self._texts)
+        self._built_with = ssl.SSLContext
         self._next_check = 0.0
         self._checking = threading.Lock()
 
     @property
     def context(self) -> ssl.SSLContext:
         """For a new connection."""
+        if self._built_with is not ssl.SSLContext:  # gevent has patched since
+            self._context, self._built_with = self._build(self._texts), ssl.SSLContext
         if time.monotonic() > self._next_check and self._checking.acquire(blocking=False):
             try:
                 self._renew()

@@ -25,6 +25,10 @@ from rollcluster.settings import Settings
 
 _WSGI_WORKER = re.compile(r"(egg:gunicorn#)?(sync|gthread)|gunicorn\.workers\.(sync|gthread)\.\w+")
 _ASGI_WORKER = re.compile(r"asgi|gunicorn\.workers\.gasgi\.\w+")
+_GEVENT_WORKER = re.compile(
+    r"(egg:gunicorn#)?gevent(_wsgi|_pywsgi)?|gunicorn\.workers\.ggevent\.\w+"
+    r"|geventwebsocket\.gunicorn\.workers\.\w+|flask_sockets\.worker"
+)
 _UVICORN_WORKER = re.compile(
     r"uvicorn(\.workers|_worker(\.workers|\._workers)?)\.Uvicorn(H11)?Worker"
 )
@@ -78,6 +82,7 @@ class GunicornApplication(WSGIApplication):  # type: ignore[misc]
     def __init__(self, words: Sequence[str], files: Files, reads_default_file: bool) -> None:
         self.words = list(words)
         self.location: str | None = None  # of the file that was read
+        self.engine: str | None = None  # if the worker class asks for one
         self.worker_kind = "wsgi"  # or "asgi", or "uvicorn"
         self._files = files
         self._reads_default_file = reads_default_file
@@ -175,13 +180,16 @@ class GunicornApplication(WSGIApplication):  # type: ignore[misc]
         if _ASGI_WORKER.fullmatch(name):
             self.worker_kind = "asgi"
             return {}
+        if _GEVENT_WORKER.fullmatch(name):
+            self.engine = "gevent-websocket" if "socket" in name else "gevent"
+            return {}
         self.worker_kind = "uvicorn"
         if _UVICORN_WORKER.fullmatch(name):
             return {"loop": "asyncio", "http": "h11"} if "H11" in name else {}
-        if re.search("gevent|eventlet", name, re.IGNORECASE):
+        if "eventlet" in name.lower():
             raise ConfigError(
-                f"the worker class {name} is not supported: there are no green threads here; "
-                "remove it, and give --threads the number of requests to run at once"
+                f"the worker class {name} is not supported, as gunicorn has dropped eventlet too; "
+                "use the worker class gevent"
             )
         return _uvicorn_keywords(given, name)
 

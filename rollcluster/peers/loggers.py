@@ -99,10 +99,9 @@ def _set_up_uvicorns(settings: Settings, log_config: object) -> None:
 
 
 def _configure_uvicorn(keywords: dict[str, Any]) -> None:
-    from uvicorn import Config
+    from rollcluster.peers.uvicorn import set_up_logging  # a WSGI app need not load uvicorn
 
-    names = keywords.keys() & LOGGING_KEYWORDS
-    Config("", workers=1, **{name: keywords[name] for name in names})  # which sets up its loggers
+    set_up_logging(keywords)
 
 
 def _lead_access_to_our_log(settings: Settings) -> None:

@@ -1,12 +1,16 @@
-"""Reads uvicorn's line and variables with uvicorn's own parser."""
+"""Reads uvicorn's line and variables, and sets up its loggers, with uvicorn's own code."""
 
+import copy
 import ipaddress
+import logging
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import click
 import uvicorn
 from click.core import ParameterSource
+from uvicorn.config import LOGGING_CONFIG
+from uvicorn.logging import AccessFormatter
 
 from rollcluster.config.options import Option, Reading, read_options
 from rollcluster.errors import ConfigError
@@ -20,6 +24,33 @@ _NOT_FOR_A_WORKER = {  # under gunicorn, these do nothing
     *("host", "port", "uds", "fd", "workers", "timeout_notify"),
     *("reload", "reload_dirs", "reload_includes", "reload_excludes", "reload_delay"),
 }
+
+
+class _Draft:
+    """A copy of a log record, which need not be copied again."""
+
+    getMessage = logging.LogRecord.getMessage
+
+    def __init__(self, record: logging.LogRecord) -> None:
+        self.__dict__ = vars(record).copy()
+
+    def __copy__(self) -> "_Draft":
+        return self
+
+
+class QuickAccessFormatter(AccessFormatter):
+    """uvicorn's own copies each record twice, by pickle's rules: a tenth of a small request."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return super().formatMessage(cast(logging.LogRecord, _Draft(record)))
+
+
+def set_up_logging(keywords: Mapping[str, Any]) -> None:
+    """As uvicorn does for those keywords of its Config."""
+    default = copy.deepcopy(LOGGING_CONFIG)
+    default["formatters"]["access"]["()"] = QuickAccessFormatter
+    given = {name: keywords[name] for name in keywords.keys() & LOGGING_KEYWORDS}
+    uvicorn.Config("", workers=1, **{"log_config": default, **given})
 
 
 def flags() -> dict[str, bool]:

@@ -66,7 +66,8 @@ def test_flags_become_settings(typed, line, expected):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("-k eventlet", "eventlet is not supported.* give --threads"),
+        ("-k eventlet", "eventlet is not supported.* use the worker class gevent"),
+        ("-k gunicorn.workers.geventlet.EventletWorker", "dropped eventlet"),
         ("-k tornado", "tornado is not supported.* remove it"),
         ("--protocol uwsgi --strip-header-spaces", "(?s)proxy_pass.*correct the client"),
         ("--header 'a b:c'", "it takes Name:value"),

@@ -30,7 +30,6 @@ from rollcluster.engines.base import (
     STOP_LINGER,
     EngineSetup,
     IdleConnection,
-    MovingEngine,
 )
 from rollcluster.engines.limits import TIMED_OUT, Limits
 from rollcluster.engines.looping import LoopEngine
@@ -49,7 +48,7 @@ _PROTOCOL_OPTIONS = {
 }
 
 
-class UvicornEngine(MovingEngine, LoopEngine):
+class UvicornEngine(LoopEngine):
     @classmethod
     def check(cls, settings: Settings) -> None:
         check_private_names()
@@ -103,6 +102,14 @@ class UvicornEngine(MovingEngine, LoopEngine):
 
     def tick(self) -> StatusReport:
         return self.await_on_loop(self._tick())
+
+    def close_idle(self) -> None:
+        def close() -> None:
+            for protocol in self._protocols():
+                if protocol.is_idle and _is_quiet(protocol, STOP_LINGER):
+                    protocol.transport.close()
+
+        self.call_on_loop(close)
 
     def cut_connections(self) -> None:
         for websocket in self.websockets():
