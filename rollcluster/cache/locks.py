@@ -40,7 +40,7 @@ class Locks:
             return
         holder = self._holder(request.name)
         if isinstance(request, wire.Holder):
-            self._answer(caller, holder and holder.request.token)
+            self._answer(caller, holder and (holder.request.token, holder.ends))
             return
         held = holder if holder and holder.request.token == request.token else None
         if not isinstance(request, wire.Extend):

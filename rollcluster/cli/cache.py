@@ -2,6 +2,8 @@
 
 import json
 import os
+import socket
+import struct
 import sys
 from argparse import ArgumentParser, Namespace
 from uuid import UUID
@@ -41,9 +43,25 @@ def cache(parser: ArgumentParser, words: list[str]) -> None:
     if options.action == "stats":
         print(json.dumps(status["cache"]) if options.json else _stats(status["cache"]["stores"]))
         return
+    _become_owner(str(status["address"]))
     context.attach(lambda: str(status["address"]))
     sys.path.append(os.path.realpath(status["directory"]))  # for values of the app's own classes
     _act(cache_sync.store(options.store), options)
+
+
+def _become_owner(address: str) -> None:
+    """Reading a value unpickles it, so root must not: the app's user could have it run anything."""
+    if os.geteuid() != 0:
+        return
+    with socket.socket(socket.AF_UNIX) as master:
+        master.connect("\0" + address)
+        _, uid, gid = struct.unpack(
+            "3I", master.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        )
+    if uid != 0:
+        os.setgroups([])
+        os.setgid(gid)
+        os.setuid(uid)
 
 
 def _act(store: cache_sync.Store, options: Namespace) -> None:

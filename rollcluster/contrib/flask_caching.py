@@ -11,8 +11,10 @@ from typing import Any
 from flask import Flask
 from flask_caching.backends.base import BaseCache
 
-from rollcluster.contrib.stores import EvictingStore, fitted
+from rollcluster.contrib.stores import EvictingStore, fitted, require
 from rollcluster.errors import CacheFull
+
+require("flask-caching", "2.1")
 
 Timeout = int | timedelta | None
 _MISSING = object()
@@ -64,5 +66,6 @@ class Cache(BaseCache):
 
     def _ttl(self, timeout: Timeout) -> float | None:
         """To Flask-Caching 0 means for ever, and less than 0 means not at all."""
-        seconds = self._normalize_timeout(timeout)
+        given = self.default_timeout if timeout is None else timeout
+        seconds = given.total_seconds() if isinstance(given, timedelta) else given
         return max(seconds, 0) if seconds else None

@@ -13,8 +13,10 @@ from urllib.parse import urlsplit
 
 from limits import storage
 
-from rollcluster.contrib.stores import EvictingStore, fitted
+from rollcluster.contrib.stores import EvictingStore, fitted, require
 from rollcluster.errors import CacheUnavailable, NotRunning, RollclusterError
+
+require("limits", "4.1")
 
 URI = "rollcluster://"
 
@@ -68,8 +70,11 @@ class Storage(storage.Storage, storage.MovingWindowSupport, storage.SlidingWindo
 
     # A fixed window is a counter that expires.
 
-    def incr(self, key: str, expiry: int, amount: int = 1) -> int:
-        return self._store.open().incr(_id("fixed", key), amount, ttl=expiry)
+    def incr(self, key: str, expiry: int, amount: int = 1, elastic_expiry: bool = False) -> int:
+        count = self._store.open().incr(_id("fixed", key), amount, ttl=expiry)
+        if elastic_expiry:  # a strategy of limits 4
+            self._store.open().touch(_id("fixed", key), expiry)
+        return count
 
     def get(self, key: str) -> int:
         return int(self._store.open().get(_id("fixed", key), 0))

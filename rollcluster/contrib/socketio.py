@@ -10,6 +10,9 @@ from socketio.pubsub_manager import PubSubManager
 
 from rollcluster import cache_sync
 from rollcluster.app.context import context
+from rollcluster.contrib.stores import require
+
+require("python-socketio", "5.11")
 
 log = logging.getLogger("rollcluster")
 
@@ -64,10 +67,10 @@ class _SyncManager(PubSubManager):  # type: ignore[misc]
         super().initialize()
 
     def _publish(self, data: dict[str, Any]) -> None:
-        cache_sync.publish(self.channel, self.json.dumps(data))
+        cache_sync.publish(self.channel, _packed(self, data))
 
-    def _listen(self) -> Iterator[str]:
-        yield from map(_text_of, self._subscription)
+    def _listen(self) -> Iterator[Any]:
+        yield from map(_data_of, self._subscription)
         # It is closed only as the process exits, and a return would be logged as an error.
         threading.Event().wait()
 
@@ -81,14 +84,19 @@ class _AsyncManager(AsyncPubSubManager):  # type: ignore[misc]
         super().initialize()
 
     async def _publish(self, data: dict[str, Any]) -> None:
-        await cache_sync.apublish(self.channel, self.json.dumps(data))
+        await cache_sync.apublish(self.channel, _packed(self, data))
 
-    async def _listen(self) -> AsyncIterator[str]:
+    async def _listen(self) -> AsyncIterator[Any]:
         async for message in self._subscription:
-            yield _text_of(message)
+            yield _data_of(message)
 
 
-def _text_of(message: cache_sync.TopicMessage) -> str:
+def _packed(manager: Any, data: dict[str, Any]) -> Any:
+    """Versions that have no `json` count on a pickle to keep tuples and bytes as they are."""
+    return manager.json.dumps(data) if hasattr(manager, "json") else data
+
+
+def _data_of(message: cache_sync.TopicMessage) -> Any:
     if message.missed:
         log.warning("this worker fell behind, and missed %d Socket.IO messages", message.missed)
-    return str(message.data)
+    return message.data

@@ -191,7 +191,7 @@ class Extend(Message):
 
 
 class Holder(Message):
-    """The answer is the token of the claim that holds the lock, or None."""
+    """The answer is the token of the claim that holds the lock and its lease's end, or None."""
 
     name: str
 

@@ -83,7 +83,8 @@ class PrivateLink(Link):
 
     def watch(self, watcher: Watcher) -> None:
         with self._deciding:
-            self._begin(watcher.request)
+            if not self._watchers.has_begun(watcher):
+                self._begin(watcher.request)
 
     def unwatch(self, watcher: Watcher) -> None:
         pass

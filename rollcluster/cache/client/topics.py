@@ -30,7 +30,7 @@ class TopicMessage:
     missed: int  # how many messages were lost just before this one; at least 1 if that is unknown
 
 
-class _Inbox(Watcher):
+class Inbox(Watcher):
     """Past its size it drops the oldest messages, so there is always a next one to say so."""
 
     def __init__(self, topic: str) -> None:
@@ -102,13 +102,38 @@ class _Inbox(Watcher):
                 wake()
 
 
+class Relayer(Watcher):
+    """Follows a topic once for many inboxes, which hear it beside their own."""
+
+    def __init__(self, topic: str) -> None:
+        super().__init__(wire.Source(topic, is_topic=True))
+        self.inboxes: set[Inbox] = set()
+        self._has_begun = False
+
+    def reset_after_fork(self) -> None:
+        self._has_begun = False
+
+    def begin(self, begin: wire.Begin) -> None:
+        if self._has_begun:
+            self.note_gap()
+        self._has_begun = True
+
+    def note_gap(self) -> None:
+        for inbox in list(self.inboxes):
+            inbox.note_gap()
+
+    def hear(self, event: wire.Changed | wire.Published) -> None:
+        for inbox in list(self.inboxes):
+            inbox.hear(event)
+
+
 class Subscription:
     """The messages of one topic, from the time of subscribing. Use it with `for` or `async for`.
 
     It ends with `close`, with its `with` block, or when nothing refers to it.
     """
 
-    def __init__(self, inbox: _Inbox) -> None:
+    def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
 
     def get(self, timeout: float | None = None) -> TopicMessage | None:
@@ -190,7 +215,7 @@ async def apublish(topic: str, data: Any) -> None:
 
 def subscribe(topic: str) -> Subscription:
     """Collect every message that is published to the topic from now on."""
-    inbox = _Inbox(_checked(topic))
+    inbox = Inbox(_checked(topic))
     subscription = Subscription(inbox)
     process_cache.watch(inbox)
     return subscription
@@ -199,7 +224,7 @@ def subscribe(topic: str) -> Subscription:
 @asynccontextmanager
 async def asubscribe(topic: str) -> AsyncIterator[Subscription]:
     """Like `subscribe`, for `async with`."""
-    inbox = _Inbox(_checked(topic))
+    inbox = Inbox(_checked(topic))
     with Subscription(inbox) as subscription:
         await process_cache.awatch(inbox)
         yield subscription

@@ -47,6 +47,10 @@ class Watchers:
             if begun.pop(token, None) and not begun:
                 self._begun.pop((source.name, source.is_topic), None)
 
+    def has_begun(self, watcher: Watcher) -> bool:
+        source = watcher.request.source
+        return watcher.request.token in self._begun.get((source.name, source.is_topic), {})
+
     def reset_after_fork(self, keep: bool) -> None:
         self._lock = threading.RLock()
         if not keep:

@@ -220,9 +220,8 @@ class Stores:
         path = path and os.path.realpath(path)
         if self.file and self.file.path == path:
             return
-        was_kept = (
-            self.file is None and last_path is not None and os.path.realpath(last_path) == path
-        )
+        # Any other name than the real one may have led elsewhere under the last release.
+        was_kept = self.file is None and last_path == path
         self.close_file()
         if path:
             self.file = CacheFile(FileState(path), self.state, self._options)
