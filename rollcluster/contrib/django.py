@@ -1,8 +1,8 @@
 """A Django cache backend: `"BACKEND": "rollcluster.contrib.django.Cache"`.
 
-OPTIONS are STORE ("django"), MAX_SIZE ("128MB") and HOST_LOCKS (False). LOCATION names a cluster for
-processes outside it, such as management commands, to attach to; without it they get a private cache.
-It also has django-redis's own calls, with that library's results.
+OPTIONS are STORE ("django"), MAX_SIZE ("128MB") and HOST_LOCKS (False). LOCATION names a cluster
+for processes outside it, such as management commands, to attach to; without it they get a private
+cache. It also has django-redis's own calls, with that library's results.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The patterns of Redis's KEYS, which match bytes: `*`, `?`, `[a-c]`, `[^a]`, and `\\` to escape."""
+"""Redis's patterns of keys, which match bytes: `*`, `?`, `[a-c]`, `[^a]`, and `\\` to escape."""
 
 import re
 from collections.abc import Callable

@@ -33,6 +33,14 @@ _IP_ADDRESS = re.compile(r"[\d.]+|.*:.*")
 Session = Callable[[Client], Coroutine[Any, Any, None]]
 
 
+class _AccountClient(Client):
+    """An account's own limit comes in a second greeting, from which nats-py does not take it."""
+
+    async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
+        self._max_payload = info.get("max_payload", self._max_payload)
+        await super()._process_info(info, initial_connection)
+
+
 class NatsConnection:
     def __init__(self, settings: Settings, keys: FleetKeys) -> None:
         self.client = Client()  # its calls raise while it is not connected
@@ -51,6 +59,8 @@ class NatsConnection:
             ) from None
         self._servers = set(self._given)
         self._options = _login(urls[0].username, urls[0].password, settings, keys)
+        self._has_hubs_token = self._options.get("token") == keys.hub_token
+        self._has_connected = False
         has_tls_files = settings.cluster_ca or settings.cluster_certfile
         if has_tls_files or any(url.scheme == "tls" for url in urls):
             self._options["tls"] = _tls_context(settings)
@@ -58,14 +68,29 @@ class NatsConnection:
     async def run(self, session: Session) -> None:
         while True:
             for host, port in random.sample(sorted(self._servers), len(self._servers)):
-                await self._use(host, port, session)
+                await self._try_each_way(host, port, session)
             if not self.tried.is_set() and not self.too_old:
                 remedy = "check the secret and the address"  # a refusal may look like a mere reset
+                if self.problem.endswith("no answer") and "tls" not in self._options:
+                    remedy += ", which must begin with tls:// if NATS has handshake_first"
                 log.warning("cannot reach NATS (%s), so serving alone; %s", self.problem, remedy)
             self.tried.set()
             await asyncio.sleep(_RETRY_AFTER)
 
-    async def _use(self, host: str, port: int, session: Session) -> None:
+    async def _try_each_way(self, host: str, port: int, session: Session) -> None:
+        """A server does not say which way it wants. The first that works is kept."""
+        ways = [self._options]
+        for options in ways:
+            await self._use(host, port, options, session)
+            if self._has_connected:
+                return
+            is_refused = "authorization violation" in self.problem.lower()
+            if is_refused and self._has_hubs_token and "token" in options:  # for no_auth_user
+                ways.append({name: value for name, value in options.items() if name != "token"})
+            elif self.problem.endswith("no answer") and len(ways) == 1 and "tls" in options:
+                ways.append(options | {"tls_handshake_first": True})
+
+    async def _use(self, host: str, port: int, options: dict[str, Any], session: Session) -> None:
         async def note(error: Exception) -> None:
             self.problem = f"{address}: {str(error) or 'no answer'}"
 
@@ -73,7 +98,7 @@ class NatsConnection:
             if working:
                 working.cancel()
 
-        address, client, working = join_address(host, port), Client(), None
+        address, client, working = join_address(host, port), _AccountClient(), None
         # Servers name each other by address, while their certificates have names.
         is_learnt = (host, port) not in self._given and _IP_ADDRESS.fullmatch(host)
         try:
@@ -90,8 +115,10 @@ class NatsConnection:
                     error_cb=note,
                     disconnected_cb=lose,
                     skip_subject_validation=True,
-                    **self._options,
+                    **options,
                 )
+                await client.flush()  # for the second greeting
+            self._options, self._has_connected = options, True
             version = client.connected_server_version
             require_current(f"{version.major}.{version.minor}.{version.patch}", address)
             self.client, self.is_up, self.problem = client, True, "the connection closed"

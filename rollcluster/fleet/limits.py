@@ -30,6 +30,7 @@ class HostLimits:
         self._has_left = False
         self._local: set[str] = set()
         self._ask_at = 0.0
+        stream.wanted_bytes = DISK_FACTOR * stores.max_size
 
     def withdraw(self) -> None:
         self._has_left = True

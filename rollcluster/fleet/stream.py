@@ -22,8 +22,9 @@ log = logging.getLogger("rollcluster")
 _SECOND = 10**9
 _MAX_SILENCE = 1.2  # of a consumer, which sends a heartbeat twice a second
 _PULL_TIMES = {"expires": 30 * _SECOND, "idle_heartbeat": _SECOND // 2}
-_NOT_FOUND, _NOT_CLUSTERED = 10059, 10074
-_NO_DISK = (10023, 10047, 10005)
+_NOT_FOUND, _NOT_CLUSTERED, _LIMIT_REQUIRED = 10059, 10074, 10113
+_NO_DISK = (10023, 10047, 10005, 10122)
+_SMALLEST_LIMIT = 8 * 2**20
 
 
 class NatsRefusal(ConnectionError):
@@ -48,7 +49,8 @@ class Stream:
         self.name = f"rollcluster-{keys.name(app)}"
         self.clock_offset = time.time() - time.monotonic()  # from our monotonic clock to the hubs'
         self.heard_at = 0.0  # from its leader
-        self.max_bytes = -1  # a limit that its operator has put on it
+        self.max_bytes = -1  # a limit that it has, by its operator's wish
+        self.wanted_bytes = _SMALLEST_LIMIT  # the limit to give it, if it must have one
         self._subject = (
             f"rollcluster.{keys.name('fleet')}.log{wire.FORMAT_VERSION}.{keys.name(app)}"
         )
@@ -68,7 +70,7 @@ class Stream:
             "discard": "new",
         }
         asked = time.monotonic()
-        info = await self._find_or_create({"name": self.name, **ours})
+        info = await self._find_or_create_log({"name": self.name, **ours})
         if (found := info["config"].get("description")) == "rollcluster format 1":
             # Without their subject, hosts of that format can write no more.
             info = await self._ask(f"STREAM.UPDATE.{self.name}", info["config"] | ours)
@@ -170,6 +172,16 @@ class Stream:
         decode = wire.decode if message.subject == self._subject else wire.decode_old
         opened: wire.LogMessage = decode(body)
         return opened
+
+    async def _find_or_create_log(self, config: dict[str, Any]) -> dict[str, Any]:
+        with _unless(_LIMIT_REQUIRED):
+            return await self._find_or_create(config)
+        size = self.wanted_bytes
+        while size > _SMALLEST_LIMIT:
+            with _unless(*_NO_DISK):
+                return await self._find_or_create(config | {"max_bytes": size})
+            size //= 2
+        return await self._find_or_create(config | {"max_bytes": size})
 
     async def _find_or_create(self, config: dict[str, Any]) -> dict[str, Any]:
         with _unless(_NOT_FOUND):

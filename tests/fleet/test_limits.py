@@ -106,3 +106,28 @@ def test_lifetimes_and_leases_hold_between_clocks_that_differ_by_a_minute(site):
     for host in hosts:
         until(lambda host=host: host.eval(ITEMS) == [["early", 1], ["late", 1]], timeout=10)
     assert len(runners(site)) == 1
+
+
+@pytest.mark.parametrize("is_tls_first", [False, True])
+def test_a_nats_with_a_strict_account_and_no_login(site, is_tls_first):
+    fleet, flags = Fleet(site, start=False), []
+    config = """
+        no_auth_user: u
+        accounts { A {
+            jetstream: {max_bytes_required: true, max_file: 1G}
+            limits: {max_payload: 64K}
+            users: [{user: u, password: p}]
+        } }
+    """
+    if is_tls_first:
+        certificate, key = site.path / "cert.pem", site.path / "key.pem"
+        make_certificate(site)
+        config += f'tls {{ cert_file: "{certificate}", key_file: "{key}", handshake_first: true }}'
+        flags = [f"--cluster-ca={certificate}"]
+    fleet.start_plain_nats("-c", site.write("nats.conf", config))
+    host = fleet.host("a", *flags)
+    assert host.eval("len(cache_sync.save('k', 'v' * 60_000))") == 60_000
+    with pytest.raises(RemoteError, match=r"CacheValueError.*raise max_payload"):
+        host.eval("cache_sync.save('k', 'v' * 200_000)")
+    assert host.eval("cache_sync.incr('n')") == 1
+    assert "lost NATS" not in host.log

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, ParamSpec, TypeVar, cast
 
-from rollcluster import worker
 from rollcluster.app.context import context
 from rollcluster.cache.client.codec import MISSING, Lifetime, to_expiry
 from rollcluster.cache.client.locks import awith_lock, new_claim, with_lock
@@ -102,7 +101,7 @@ class Memo:
                 f"the arguments of {self._name} cannot be pickled ({error}); "
                 "memoize a function of plain values, such as ids"
             ) from error
-        release = "any" if self._across_releases else worker.generation or _THIS_PROCESS
+        release = "any" if self._across_releases else context.release or _THIS_PROCESS
         return f"{self._name}:{release}:{digest.hexdigest()}"
 
 
