@@ -272,35 +272,50 @@ def test_async_calls_need_no_free_thread_and_survive_cancellation(site):
     assert site.run("asgi", workers=1).eval("work()") == [25, True, sum(range(3000))]
 
 
-def test_no_write_is_lost_or_doubled_across_a_restart(site):
+def test_long_work_is_done_in_slices_and_gives_whole_answers(site):
     site.deploy(
         1,
         """
-        def count():
-            calls = 0
-            while not worker.draining:
-                calls += 1
-                cache_sync.save(os.getpid(), calls)
-                assert cache_sync.incr(str(os.getpid())) == cache_sync.get(os.getpid()) == calls
-            note("counted", calls)
+        store, heard = cache_sync.store("s", max_size="6MB", evict=True), []
+        store.on_change(lambda change: heard.append(change.command))
 
-        async def count_on_a_loop():
-            calls, key = 0, f"async:{os.getpid()}"
-            while not worker.draining:
-                counts = await asyncio.gather(*[cache_sync.aincr(key) for _ in range(5)])
-                assert sorted(counts) == [*range(calls + 1, calls + 6)]
-                calls += 5
-            note("counted", calls)
+        def fill(ttl=None):
+            for number in range(25_000):
+                store.save(number, number, ttl)
         """,
     )
     cluster = site.run("wsgi", workers=1)
-    cluster.eval("cache_sync.save('lasting', 1, ttl=1000)")
-    for target in "count", "lambda: asyncio.run(count_on_a_loop())":
-        cluster.eval(f"threading.Thread(target={target}).start()")
-    site.cli("restart").check_returncode()
-    until(lambda: len(site.notes("counted")) == 2 or "Traceback" in cluster.log)
-    assert "Traceback" not in cluster.log
-    assert 900 < cluster.eval("cache_sync.ttl('lasting')") < 1000
+    assert cluster.eval("fill() or store.items() == [(n, n) for n in range(25_000)]")
+    assert cluster.eval("len(store.save('large', b'x' * 5_000_000)), len(store) < 10_000")[1]
+    assert cluster.eval("store.keys()[-2:]") == [24_999, "large"]
+    assert cluster.eval("fill() or store.clear() or store.get(24_999, len(store))") == 0
+    until(lambda: cluster.eval("heard[-1]") == "resetCommand")
+    assert cluster.eval("fill(0.5) or time.sleep(0.5) or len(store)") == 0
+
+
+def test_deadlines_during_large_saves_leak_no_descriptor(site):
+    site.deploy(
+        1,
+        """
+        import gc, random
+
+        def ring(*_):
+            raise TimeoutError
+
+        def leak(dice=random.Random(1)):
+            signal.signal(signal.SIGALRM, ring)
+            for _ in range(1500):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, 1e-5 + dice.random() / 2000)
+                    for _ in range(100):
+                        cache_sync.save("x", "v" * 200_000)
+                except (TimeoutError, cache_sync.CacheUnavailable):
+                    pass
+            gc.collect()
+            return sum("request" in os.path.realpath(each) for each in os.scandir("/proc/self/fd"))
+        """,
+    )
+    assert site.run("wsgi", workers=1).eval("leak()") <= 1
 
 
 def test_reads_go_on_in_a_request_whose_master_was_killed(site, background):

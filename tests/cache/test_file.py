@@ -3,15 +3,20 @@
 import asyncio
 import random
 import resource
+import shutil
 import signal
 import stat
 import time
 from contextlib import suppress
 
+import psutil
 import pytest
 
+from rollcluster.cache.server import file
 from rollcluster.cache.server.stores import Stores
+from rollcluster.errors import ConfigError
 from rollcluster.settings import Settings
+from rollcluster.wire import cache as wire
 from tests.support.site import RemoteError, until
 
 FLAG = "--cache-file=cache.db"
@@ -131,3 +136,83 @@ def test_changes_during_a_compaction_are_kept_and_a_smaller_cache_leaves_entries
         stores.close_file()
 
     asyncio.run(check())
+
+
+@pytest.mark.parametrize("mishap", ["removed", "replaced", "emptied", "directory removed"])
+def test_a_file_that_is_lost_is_noticed_and_written_again(tmp_path, caplog, monkeypatch, mishap):
+    path, dice = tmp_path / "data/cache", random.Random(1)
+    path.parent.mkdir()
+    monkeypatch.setattr(file, "_RETRY_AFTER", 0)
+
+    async def wait_for_log(stores, text):
+        async with asyncio.timeout(30):
+            while text not in caplog.text:
+                stores.state.decide(wire.SaveBroadcast("s", "still taken", 1), 0, 0)
+                change_at_random(stores, dice)
+                await asyncio.sleep(0.001)
+
+    async def check():
+        stores = opened(path)
+        change_at_random(stores, dice)
+        if mishap == "emptied":
+            path.write_bytes(b"")
+        elif mishap == "directory removed":
+            shutil.rmtree(path.parent)
+            await wait_for_log(stores, "cannot be written anew")
+            path.parent.mkdir()
+        else:
+            path.unlink()
+        if mishap == "replaced":
+            path.write_text("somebody's notes")
+        await wait_for_log(stores, "up to date again")
+        assert "was removed or replaced" in caplog.text
+        with pytest.raises(ConfigError, match="another cluster"):
+            file.check(str(path), is_ours=False)
+        expected = change_at_random(stores, dice)
+        shutil.copy(path, tmp_path / "copy")
+        stores.close_file()
+        stores = opened(tmp_path / "copy")
+        assert contents(stores) == expected
+        stores.close_file()
+
+    with caplog.at_level("INFO", "rollcluster"):
+        asyncio.run(check())
+    assert mishap != "replaced" or path.with_suffix(".replaced").read_text() == "somebody's notes"
+
+
+TENANTS = """
+    def visit():
+        for tenant in range(3000):
+            cache_sync.store(f"tenant-{tenant}", max_size="1MB", evict=True).save("seen", 1)
+        return len(cache_sync.save("page", "x" * 2_000_000))
+
+    def flood():
+        for number in range(3000):
+            cache_sync.save(number % 60, "x" * 100_000)
+
+    @cache_sync.memoize()
+    def price():
+        return VERSION
+"""
+
+
+def test_the_file_stays_in_proportion_and_new_code_computes_afresh(site, background):
+    def disk():
+        with suppress(FileNotFoundError):
+            return sum(each.stat().st_size for each in site.path.glob("cache.db*"))
+        return 0
+
+    site.deploy(1, TENANTS)
+    cluster = site.run("wsgi", FLAG, "--cache-max-size=16MB", workers=1)
+    assert cluster.eval("visit(), price()") == [2_000_000, 1]
+    assert psutil.Process(cluster.pid).io_counters().write_chars < 8 * 2**20
+    flooding, most = background(cluster.eval, "flood()"), 0
+    while not flooding.done():
+        most = max(most, disk())
+        time.sleep(0.002)
+    flooding.result()
+    assert most < 3 * cluster.status()["cache"]["size"] + 16 * 2**20
+    assert cluster.stop() == 0
+    site.deploy(2, TENANTS)
+    cluster = site.run("wsgi", FLAG, workers=1)
+    assert cluster.eval("price(), len(cache_sync.store())") == [2, 61]

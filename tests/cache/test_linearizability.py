@@ -1,4 +1,4 @@
-"""Seeded concurrent histories on real processes, with reloads, signals and interruptions."""
+"""Seeded concurrent histories on real processes, with reloads, restarts and interruptions."""
 
 import json
 import math
@@ -86,6 +86,56 @@ def test_histories_are_linearizable_and_workers_end_equal(site, seed):
 def test_the_check_fails_without_the_freshness_step(site):
     _, histories = record_histories(site, 1, WITHOUT_FRESHNESS)
     assert not all(map(is_linearizable, histories.values()))
+
+
+# Values of many sizes, so that records move. One of the stores is too small for them.
+ON_A_LOOP = """
+    import itertools, json, random
+
+    stores = cache_sync.store("kept"), cache_sync.store("tight", max_size="2MB", evict=True)
+
+    async def client(number, history):
+        dice = random.Random(f"{worker.id} {worker.generation} {number}")
+        for count in itertools.count():
+            if worker.draining or noted("stop"):
+                return
+            store, key = dice.choice(stores), dice.randrange(300)
+            verb = dice.choice(["get"] * 4 + ["save"] * 3 + ["delete", "add", "pop"])
+            unique = f"{os.getpid()} {number} {count}"
+            sizes = 10, 1000, 20_000, 50_000 if int(time.monotonic()) % 2 else 120_000
+            arguments = [f"{unique}:".ljust(dice.choice(sizes))] if verb in ("save", "add") else []
+            began = time.monotonic()
+            result = await getattr(store, "a" + verb)(key, *arguments)
+            result = result.partition(":")[0] if isinstance(result, str) else result
+            history.append([store.name, key, began, time.monotonic(), verb, unique, result])
+            await asyncio.sleep(dice.random() / 20)
+
+    async def run_clients():
+        history = []
+        await asyncio.gather(*[client(number, history) for number in range(40)])
+        note("histories", json.dumps(history))
+
+    @rollcluster.on_worker_start
+    def start_clients():
+        note("started")
+        threading.Thread(target=asyncio.run, args=[run_clients()]).start()
+"""
+
+
+def test_async_histories_are_linearizable_through_restarts_moves_and_evictions(site):
+    site.deploy(1, ON_A_LOOP)
+    cluster, histories = site.run("wsgi"), defaultdict(list)
+    for _ in range(3):
+        assert cluster.try_restart()["state"] == "complete"
+    site.note("stop")
+    until(lambda: len(site.notes("histories")) == len(site.notes("started")))
+    for line in site.notes("histories"):
+        for store, key, *operation in json.loads(line):
+            histories[store, key].append(Operation(*operation))
+    assert sum(map(len, histories.values())) > 2000
+    assert cluster.status()["cache"]["stores"]["tight"]["evicted"] > 20
+    for (store, _), history in histories.items():
+        assert is_linearizable(history, may_evict=store == "tight")
 
 
 # A request runs on the main thread, where signal handlers run.

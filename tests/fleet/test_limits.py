@@ -7,6 +7,7 @@ import pytest
 from tests.fleet.workloads import ITEMS, SINGLETON, runners, succeeds
 from tests.support.fleet import STREAM, Fleet
 from tests.support.site import RemoteError, until
+from tests.support.tls import make_certificate
 
 MB = 2**20
 PAGES = """
@@ -121,7 +122,7 @@ def test_a_nats_with_a_strict_account_and_no_login(site, is_tls_first):
     """
     if is_tls_first:
         certificate, key = site.path / "cert.pem", site.path / "key.pem"
-        make_certificate(site)
+        make_certificate(site.path)
         config += f'tls {{ cert_file: "{certificate}", key_file: "{key}", handshake_first: true }}'
         flags = [f"--cluster-ca={certificate}"]
     fleet.start_plain_nats("-c", site.write("nats.conf", config))

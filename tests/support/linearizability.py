@@ -32,7 +32,7 @@ def _apply(operation, value):
             return (value or 0) + 1, (value or 0) + 1
 
 
-def is_linearizable(history):
+def is_linearizable(history, may_evict=False):
     """Walks through time, keeping every (value, operations done early) that is still possible."""
     events = [(op.began, False, index) for index, op in enumerate(history)]
     events += [(op.ended, True, index) for index, op in enumerate(history) if op.ended < math.inf]
@@ -49,6 +49,9 @@ def is_linearizable(history):
                 continue
             if history[index].failed:
                 possible.add((value, done))
+            if may_evict and (None, done) not in seen:
+                seen.add((None, done))
+                frontier.append((None, done))
             for other in running - done:
                 new, result = _apply(history[other], value)
                 is_in_doubt = history[other].failed or history[other].ended == math.inf

@@ -56,7 +56,7 @@ class CacheFile:
         self._pending: list[StoredChange] = []
         self._pending_size = 0
         self._is_short_of_space = False
-        self._complaint: str | None = None
+        self._has_complained = self._was_lost = False  # since it was last written anew
         self._compaction: asyncio.Task[None] | None = None
         self._next: Log | None = None  # during a compaction
         self._headroom = 0  # how many bytes of changes the compaction still allows
@@ -267,11 +267,11 @@ class CacheFile:
                 with suppress(OSError):
                     os.unlink(self.path + ".new")
             raise
-        if self._complaint:
+        if self._has_complained or self._was_lost:
             log.info("the cache_file %s is up to date again", self.path)
         self._let_go_of_log()
         file.log, file.is_behind, file.refusal = new, False, None
-        self._complaint, self._is_short_of_space = None, False
+        self._has_complained = self._was_lost = self._is_short_of_space = False
 
     def _reopen(self) -> Log:
         found = self.open()
@@ -296,6 +296,7 @@ class CacheFile:
         )
         self._let_go_of_log()
         file.is_behind, file.refusal, self._next = True, None, None
+        self._was_lost = True
 
     def _take_lock(self) -> None:
         old = self._file.lock
@@ -318,8 +319,8 @@ class CacheFile:
 
     def _complain(self, text: str) -> None:
         """Once, until the file has been written anew."""
-        if self._complaint is None:
-            self._complaint = text
+        if not self._has_complained:
+            self._has_complained = True
             log.error("%s", text)
 
 

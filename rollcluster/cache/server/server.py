@@ -72,16 +72,9 @@ class CacheServer:
         self.handlers: dict[type[Message], Callable[[Peer, Any, int], None]] = {
             wire.Join: self._requests.join
         }
-        asyncio.get_running_loop().call_soon(self.commit)
-
-    def hand_over(self) -> list[int]:
-        self._handing_over = self.handing_over(LAYOUT)
-        return self._handing_over.__enter__()
 
     def commit(self) -> None:
         """Begin to serve."""
-        if self._requests.is_open:
-            return
         if self._inherited:
             os.close(self._inherited[0])
             if self._is_dump:
