@@ -6,7 +6,6 @@ never merges two sets of descriptors in one read, so sets and flagged frames pai
 
 import array
 import math
-import os
 import select
 import socket
 import struct
@@ -18,6 +17,7 @@ from typing import Any
 
 import msgspec
 
+from rollcluster.common import native
 from rollcluster.wire.base import Message, encode
 
 MAX_FDS = 64
@@ -49,7 +49,7 @@ def rights(fds: Sequence[int]) -> list[tuple[int, int, "array.array[int]"]]:
 
 def close_all(fds: Iterable[int]) -> None:
     for fd in fds:
-        os.close(fd)
+        native.close(fd)
 
 
 def wait_for(fd: int, event: int, timeout: float | None) -> bool:
