@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-_TOKEN = re.compile(rb"\\(.)|\[(\^?)((?:\\.|[^\]])*)\]?|(.)", re.DOTALL)
+_TOKEN = re.compile(rb"\\(.)|\[(\^?)((?:\\.|[^\]]-.|[^\]])*)\]?|(.)", re.DOTALL)
 _IN_SET = re.compile(rb"\\(.)|(.)-(.)|(.)", re.DOTALL)
 
 
