@@ -1,14 +1,12 @@
 """What grows with the number of workers and of cache entries, each beside a smaller cluster."""
 
-import os
-import signal
 import socket
-import statistics
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from operator import methodcaller
 
-from scripts.benchmarks.servers import answers, cpu_seconds, total, wait_until_quiet
+from scripts.benchmarks.servers import cpu_seconds, total, wait_until_quiet
 from tests.support.site import Site, until
 from tests.support.traffic import Traffic, post, read_answer
 
@@ -18,8 +16,8 @@ TIME, MEMORY, LOST = "time (s)", "PSS (MiB)", "lost"
 NARROW_SIZE, WIDE_SIZE, FACTOR = (8, 1250), (64, 10_000), 8  # workers and open connections
 
 WORKERS = 2, 16
-STARTS, COSTS = "Starting, by the size of the cache (ms)", "The cache, by the number of workers"
-RELOAD, RESPAWN, FORK = "reload", "respawn", "fork and first get"
+COSTS = "The cache, by the number of workers"
+STALLS, WAIT = "A million entries and a cache file", "another process's slowest call (ms)"
 SAVE_CPU = "CPU of a save (µs)"
 HELD = 128 * 2**20
 VALUE_SIZES = 100, 10_000
@@ -36,24 +34,44 @@ APP = """
         for number in range(count):
             cache_sync.save(f"key:{number % 1000}", "a short piece of text")
         return len(cache_sync.store())
+"""
+BIG = """
+    big = cache_sync.store("big", max_size="400MB", evict=True)
 
-    def fork_and_get():
-        reader, writer = os.pipe()
+    def fill(ends=None):
+        for number in range(10**6):
+            big.save(f"session:{number}", number, ends - time.monotonic() if ends else 3600)
+
+    def listen():
+        heard = threading.Event()
+        big.on_change(lambda change: heard.set(), existing=True)
+        heard.wait()
+
+    def expire():
+        fill(ends := time.monotonic() + 25)
+        time.sleep(ends + 1 - time.monotonic())
+
+    def visit_tenants():
+        for tenant in range(10_000):
+            cache_sync.store(f"tenant-{tenant}", max_size="1MB", evict=True).save("seen", 1)
+"""
+PROBE = """
+    import time
+    from rollcluster import cache_sync
+
+    cache_sync.attach("big")
+    while True:
         began = time.monotonic()
-        if (pid := os.fork()) == 0:
-            cache_sync.get("key:1")
-            os.write(writer, b"!")
-            os._exit(0)
-        os.read(reader, 1)
-        took = time.monotonic() - began
-        os.waitpid(pid, 0), os.close(reader), os.close(writer)
-        return took
+        cache_sync.incr("probe")
+        if (took := time.monotonic() - began) > 0.002:
+            print(took, flush=True)
+        time.sleep(0.002)
 """
 
 
 def measure(sheet):
+    _stalls(sheet)
     for workers in WORKERS:
-        _starts(sheet, workers)
         _costs(sheet, workers)
     for interface in "ASGI", "WSGI":
         for size in NARROW_SIZE, WIDE_SIZE:
@@ -69,50 +87,41 @@ def _growth_column(value_size):
     return f"growth / 128 MB of {value_size:,} B values"
 
 
-def _starts(sheet, workers):
-    """An empty cluster and a full one take turns."""
-    with Site() as empty, Site() as full:
-        clusters = {}
-        for site, entries in (empty, 0), (full, 1_000_000):
-            site.deploy(1, APP)
-            clusters[entries] = site.run("wsgi", "--timeout=0", workers=workers)
-            assert clusters[entries].eval(f"fill({entries}, 20)") == entries
-        for column, act, times in (RELOAD, _time_reload, 5), (FORK, _fork, 15), (RESPAWN, _kill, 5):
-            samples = [[act(cluster) for cluster in clusters.values()] for _ in range(times)]
-            for entries, seconds in zip(clusters, zip(*samples, strict=True), strict=True):
-                row = f"{workers} workers, {entries:,} entries"
-                sheet.add(STARTS, row, column, 1000 * statistics.median(seconds))
+def _stalls(sheet):
+    """How long each thing holds the master, as a process that counts all the while sees it."""
+    with Site() as site:
+        site.deploy(1, BIG)
+        cluster = site.run("wsgi", "--name=big", "--timeout=0", "--cache-file=cache", workers=1)
+        probe = site.spawn(sys.executable, site.write("count.py", PROBE))
+        until(lambda: cluster.eval("cache_sync.get('probe')"))
 
+        def run(code):
+            with cluster.connect() as worker:
+                worker.connect()
+                worker.sock.settimeout(300)
+                worker.eval(f"bool({code})")
 
-def _time_reload(cluster):
-    wait_until_quiet(cluster)
-    began = time.monotonic()
-    cluster.reload()
-    return time.monotonic() - began
-
-
-def _fork(cluster):
-    return cluster.eval("fork_and_get()")
-
-
-def _kill(cluster):
-    """Until the next worker answers. The others are stopped, so that they cannot."""
-    cluster.reload()  # or the crashes of a slot would add up to a back-off
-    until(lambda: len(cluster.pids(state=None)) == len(cluster.pids()))
-    wait_until_quiet(cluster)
-    victim, *others = cluster.pids()
-    for pid in others:
-        os.kill(pid, signal.SIGSTOP)
-    try:
-        time.sleep(0.02)  # for the signals to take effect
-        began = time.monotonic()
-        os.kill(victim, signal.SIGKILL)
-        while not answers(cluster.port):
-            assert time.monotonic() < began + 30
-        return time.monotonic() - began
-    finally:
-        for pid in others:
-            os.kill(pid, signal.SIGCONT)
+        for row, act in {
+            "filling": lambda: run("fill()"),
+            "restart": cluster.try_restart,
+            "keys, items and len": lambda: run("big.keys(), big.items(), len(big)"),
+            "a listener's first load": lambda: (run("listen()"), cluster.reload()),
+            "evicting for 30 MB, and for a lower limit": lambda: run(
+                "cache_sync.store('big', max_size='140MB', evict=True).save(0, b'x' * 30_000_000)"
+            ),
+            "clear, and the compaction after it": lambda: (run("big.clear()"), cluster.reload()),
+            "all expire at once, and len": lambda: run("expire(), len(big)"),
+            "10,000 stores, status and a reload": lambda: (
+                run("visit_tenants()"),
+                cluster.status(),
+                cluster.reload(),
+            ),
+        }.items():
+            seen = len(probe.log)
+            act()
+            time.sleep(1)
+            waits = map(float, probe.log[seen:].split())
+            sheet.add(STALLS, row, WAIT, 1000 * max(waits, default=0.002))
 
 
 def _costs(sheet, workers):
@@ -174,14 +183,13 @@ def _failures(sockets, version):
 
 
 def judge(sheet):
+    waits = sheet.column(STALLS, WAIT)
+    sheet.target("The slowest cache call in a restart (ms)", waits.pop("restart"), "≤", 1000)
+    sheet.target("The slowest beside any other work (ms)", max(waits.values()), "≤", 100)
     for workers in WORKERS:
         for size in VALUE_SIZES:
             growth = sheet.row(COSTS, f"{workers} workers")[_growth_column(size)]
             sheet.target(f"{workers} workers: {_growth_column(size)}", growth, "≤", 2.5)
-        empty, full = (sheet.row(STARTS, f"{workers} workers, {n:,} entries") for n in (0, 10**6))
-        for column in RELOAD, RESPAWN, FORK:
-            label = f"{workers} workers: {column}, a million entries / none"
-            sheet.target(label, full[column] / empty[column], "≤", 1.3)
     few, many = sheet.column(COSTS, SAVE_CPU).values()
     sheet.target("CPU of a save, 16 workers / 2", many / few, "≤", 1.3)
     lost = sum(sheet.total(WIDE, row, LOST) for row in sheet.rows(WIDE))

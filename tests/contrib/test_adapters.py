@@ -89,7 +89,7 @@ def test_flask_caching_answers_as_on_redis(redis_socket, rollcluster_local):
             [cache.get("a"), cache.has("a"), cache.set("a", {"b": (1,)}), cache.get("a")],
             [cache.add("a", 2), cache.add("b", 2, timeout=0), cache.get_many("a", "b", "c")],
             [cache.set("none", None), cache.has("none"), cache.delete("none"), cache.delete("c")],
-            [cache.cache.inc("b"), cache.cache.dec("new", 3), cache.get_dict("b", "new")],
+            [cache.cache.inc("n"), cache.cache.dec("new", 3), cache.get_dict("n", "new")],
             [cache.set_many({long: 1, "d": b"x"}), cache.get(long), cache.delete_many("d", "e")],
             [other.set("a", 1), cache.clear(), cache.get("a"), other.get("a")],
         ]
@@ -116,7 +116,7 @@ def test_no_strategy_lets_racing_workers_past_the_limit_and_a_view_is_cached_onc
             storage = limits.storage.storage_from_string("rollcluster://")
             limiter = limits.strategies.STRATEGIES[strategy](storage)
             meet(strategy, 3)
-            return [limiter.hit(limits.parse("200/hour")) for _ in range(150)].count(True)
+            return [limiter.hit(limits.parse("200/hour"), strategy) for _ in range(150)].count(True)
         """,
     )
     workers = site.run("wsgi", workers=3).each_worker()

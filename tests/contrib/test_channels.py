@@ -90,7 +90,7 @@ APP = """
 
     def locked(request):
         try:
-            return JsonResponse(cache.lock("report", timeout=60).acquire(blocking=False), safe=False)
+            return JsonResponse(cache.lock("report").acquire(blocking=False), safe=False)
         except rollcluster.cache_sync.LockError as error:
             return JsonResponse(str(error), safe=False)
 

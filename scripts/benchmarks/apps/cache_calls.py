@@ -25,6 +25,11 @@ def unchanged(value):
     return value
 
 
+def _hold(lock):
+    with lock:
+        pass
+
+
 def blocking_calls(value, client, loads):
     def update(key):
         with client.pipeline() as pipe:
@@ -59,6 +64,10 @@ def blocking_calls(value, client, loads):
         ),
         "incr": (lambda k: store.incr("count"), lambda k: client.incr("count")),
         "update": (lambda k: store.update(k, unchanged), update),
+        "lock and release": (
+            lambda k: _hold(cache_sync.lock(k)),
+            lambda k: _hold(client.lock(k + "!", timeout=60)),
+        ),
         "pop": (store.pop, lambda k: loads(client.getdel(k))),
         "touch": (lambda k: store.touch(k, 600), lambda k: client.expire(k, 600)),
         "ttl": (store.ttl, client.pttl),
@@ -136,7 +145,7 @@ def time_calls(kind, only=None):
 
 async def _time_calls(kind, only):
     value, path = VALUES[kind], os.environ["REDIS"]
-    loads = bytes.decode if isinstance(value, str) else pickle.loads
+    loads = pickle.loads
     client, aclient = redis.Redis(unix_socket_path=path), redis.asyncio.Redis(unix_socket_path=path)
     data = dumps(value)
     keys = keys_of(min(max(4_000_000 // len(data), 8), 200))
@@ -157,7 +166,7 @@ async def _time_calls(kind, only):
         (True, async_calls(value, aclient, loads)),
     ):
         for name, (ours, theirs) in calls.items():
-            if (only and name not in only) or (name.endswith("incr") and kind != "small string"):
+            if (only and name not in only) or (name.endswith("incr") and kind != "200 B dict"):
                 continue
             batch = keys[:1] if name.endswith(WHOLE_STORE) else keys
             time_round = functools.partial(_round, batch, is_async)
