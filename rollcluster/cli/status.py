@@ -116,11 +116,12 @@ def _short_name(release: Json | None) -> str:
 
 
 def _worker(worker: Json) -> dict[str, object]:
-    is_web = worker["pool"] == "web"
+    is_importing = worker["pool"] == "importing"  # it has no slot yet
+    is_web = worker["pool"] == "web" or is_importing
     return {
-        "worker": f"{worker['pool']} {worker['id']}",
+        "worker": "new" if is_importing else f"{worker['pool']} {worker['id']}",
         "pid": worker["pid"] or "-",
-        "state": worker_state(worker),
+        "state": "importing" if is_importing else worker_state(worker),
         "generation": worker["generation"],
         "uptime": age(worker["uptime"]),
         "cpu": f"{worker['cpu_percent']:.0f}%",

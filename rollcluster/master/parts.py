@@ -80,7 +80,6 @@ class Master:
             children=self.children,
             driver=driver,
             log_writer=resources.log_writer,
-            on_fork_report=workers.hear_of_fork,
         )
         self.releases = releases = Releases(setup, settings, self.run_hooks, self.make_plan)
         self.supervisor = supervisor = Supervisor(

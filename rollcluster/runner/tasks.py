@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import sys
 import threading
 import time
 from collections.abc import Awaitable
@@ -10,7 +11,8 @@ from typing import Any
 
 from rollcluster import hooks, worker
 from rollcluster.app.context import context
-from rollcluster.engines.base import Engine
+from rollcluster.common import native
+from rollcluster.engines.base import Engine, Stall
 from rollcluster.engines.eventloop import empty_loop
 from rollcluster.runner.outbox import BufferedChannel
 from rollcluster.settings import Settings
@@ -76,14 +78,15 @@ class TaskEngine(Engine):
         return self._work is None
 
     def running(self) -> set[object]:
-        return set(self._unconfirmed)
+        is_hung = self.stalls(time.monotonic() - (self._timeout or math.inf))
+        return set() if is_hung else set(self._unconfirmed)
 
-    def stuck(self) -> list[int]:
+    def stalls(self, since: float) -> list[Stall]:
         """A long task is no fault. One that its caller gave up on long ago is."""
-        overdue = self._work and time.monotonic() > self._work.deadline + (
-            self._timeout or math.inf
-        )
-        return [threading.main_thread().ident or 0] if overdue else []
+        if not (work := self._work) or work.deadline >= since:
+            return []
+        frame = sys._current_frames().get(native.main_thread())
+        return [Stall(work.deadline, b"", b"", frame, "replace")]
 
     def tick(self) -> StatusReport:
         return StatusReport(self._requests, self._errors)

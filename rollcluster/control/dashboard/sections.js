@@ -29,7 +29,8 @@ function table(rows, keyOf, columns) {
 }
 
 const prose = text => html("span", {class: "prose"}, text);
-const slotOf = worker => `${worker.pool} ${worker.id}`;
+const isImporting = worker => worker.pool === "importing";  // it has no slot yet
+const slotOf = worker => isImporting(worker) ? "new" : `${worker.pool} ${worker.id}`;
 
 function incidents(status) {
   const entries = allIncidents(status).map(incident => incidentEntry(incident, status));
@@ -57,10 +58,10 @@ function release(status) {
 function workers({workers, at_strength}) {
   if (workers.length === 0) return section("workers", "Workers", null, "None is running.");
   const silence = worker => badge(`silent for ${age(worker.silent)}`, at_strength ? "warn" : "bad");
-  const isWeb = worker => worker.pool === "web";
+  const isWeb = worker => worker.pool === "web" || isImporting(worker);
   return section("workers", "Workers", null, table(workers, w => `${slotOf(w)} ${w.pid}`, {
     Worker: slotOf,
-    State: w => w.silent ? silence(w) : badge(w.state),
+    State: w => w.silent ? silence(w) : isImporting(w) ? badge("importing", "busy") : badge(w.state),
     Generation: w => w.generation,
     Pid: w => w.pid ?? "-",
     Uptime: w => age(w.uptime),

@@ -33,7 +33,7 @@ async def replace_master(master: Master, successor: Successor) -> None:
     hold_signals()
     try:
         await asyncio.sleep(0.01)  # for a signal that has been caught, but not yet handled
-        master.driver.post(e.WorkersPinned(park_web=False))
+        master.driver.post(e.WorkersPinned())
         await _wait_for_quiet(master)
         if master.fleet:  # last, as cache calls wait from here on
             await master.fleet.pause()
@@ -58,7 +58,7 @@ def adopt(master: Master, state: RestartState) -> None:
     for worker in running.workers:
         master.workers.adopt(worker, release)
     states = [worker.state for worker in running.workers]
-    master.driver.post(e.Adopted(running.plan, states, running.last_key, replaced=frozenset()))
+    master.driver.post(e.Adopted(running.plan, states, running.last_key))
 
 
 def commit(master: Master, state: RestartState) -> None:
