@@ -34,6 +34,15 @@ class RunningTemplate(Struct, frozen=True, kw_only=True):
     channel: int
 
 
+class RunningHooks(Struct, frozen=True, kw_only=True):
+    """Where gunicorn's hooks run."""
+
+    last_age: int = 0
+    are_in_template: bool = False  # the release's
+    template_stays: bool = False
+    other_template: RunningTemplate | None = None  # an earlier release's, if that one stays
+
+
 class RunningRelease(Struct, frozen=True, kw_only=True):
     id: str
     launch: Launch  # with its symlinks resolved
@@ -45,6 +54,7 @@ class RunningRelease(Struct, frozen=True, kw_only=True):
     identity: Identity
     fingerprint: Fingerprint
     template: RunningTemplate | None
+    hooks: RunningHooks = RunningHooks()
 
 
 class RunningProcesses(Struct, frozen=True, kw_only=True):
@@ -57,4 +67,5 @@ class RunningProcesses(Struct, frozen=True, kw_only=True):
     def fds(self) -> list[int]:
         fds = [fd for w in self.workers for fd in (w.channel, w.crash_file, w.activity_file)]
         templates = [release.template for release in (self.release, self.previous) if release]
+        templates.append(self.release.hooks.other_template)
         return fds + [template.channel for template in templates if template]

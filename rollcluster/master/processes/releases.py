@@ -13,7 +13,7 @@ from rollcluster.config.cpus import usable_cpus
 from rollcluster.control.snapshot import LastChange, RollbackStatus
 from rollcluster.master.history import RolloutRecord
 from rollcluster.master.identity import ReleaseRecord, settings_checksum
-from rollcluster.master.processes.adoption import RunningRelease
+from rollcluster.master.processes.adoption import RunningHooks, RunningRelease
 from rollcluster.master.processes.driver import failure_of
 from rollcluster.master.processes.memory import has_room_for_successors
 from rollcluster.master.processes.release import Release, ReleaseSetup
@@ -79,7 +79,7 @@ class Releases:
         self.current.adopt(running)
         if kept and self.previous:
             self.kept = Release(self._setup, self.previous.record.generation, self.settings, None)
-            self.kept.adopt(kept)
+            self.kept.adopt(structs.replace(kept, hooks=RunningHooks()))
             self.kept.retire()
         return self.current
 
@@ -200,6 +200,7 @@ class Releases:
                 in_loop=False,
                 sources={},
                 template=None,
+                hooks=RunningHooks(),
             )
         )
         return release
