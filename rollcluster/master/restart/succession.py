@@ -158,10 +158,14 @@ def _gather(master: Master, successor: Successor) -> tuple[RestartState, list[in
 
 def _running_processes(master: Master) -> RunningProcesses:
     assert master.machine.current and master.releases.current  # noqa: PT018
+    release, kept = master.releases.current.hand_over(), master.releases.kept
+    previous = kept.hand_over() if kept else None
+    if previous and previous.template == release.hooks.other_template:
+        previous = None  # one process cannot be adopted twice
     return RunningProcesses(
         plan=master.machine.current,
-        release=master.releases.current.hand_over(),
-        previous=master.releases.kept.hand_over() if master.releases.kept else None,
+        release=release,
+        previous=previous,
         workers=[worker.hand_over() for worker in master.workers if worker.can_be_handed_over],
         last_key=master.machine.slots.new_key(),
     )
