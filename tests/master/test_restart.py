@@ -73,6 +73,7 @@ def test_a_restart_takes_up_fixed_settings_and_leaks_nothing(site):
         socket_mode = '600'
         admin = '127.0.0.1:{admin}'
         name = 'renamed'
+        timeout = 20
         log_file = 'app.log'
         """,
     )
