@@ -38,6 +38,7 @@ STACK_SIGNAL = _FIRST_REAL_TIME + 7  # dump all stacks and die
 INTERRUPT_SIGNAL = _FIRST_REAL_TIME + 8  # end a function that does not watch for the drain
 DUMP_SIGNAL = _FIRST_REAL_TIME + 9  # dump all stacks and go on
 TIMEOUT_SIGNAL = _FIRST_REAL_TIME + 10  # raise in a request that has passed `timeout`
+QUIT_HOOK_SIGNAL = _FIRST_REAL_TIME + 11  # run gunicorn's `worker_int`, if there is one
 _MAX_ID = 2**32 - 2
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 

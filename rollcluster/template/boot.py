@@ -12,6 +12,7 @@ import atexit
 import faulthandler
 import gc
 import os
+import signal
 import socket
 import sys
 import time
@@ -26,7 +27,7 @@ from rollcluster.app import conf
 from rollcluster.app.context import Role, context
 from rollcluster.app.loader import Application, interface_of, warm_frameworks
 from rollcluster.cache.client import lifecycle as cache
-from rollcluster.common import process
+from rollcluster.common import native, process
 from rollcluster.config.configuration import Configuration
 from rollcluster.config.cpus import usable_cpus
 from rollcluster.config.load import Layer, check
@@ -42,6 +43,7 @@ from rollcluster.tasks import client as tasks
 from rollcluster.tasks.definitions import Tasks
 from rollcluster.template import preloading, program
 from rollcluster.template.forking import fork_on_request
+from rollcluster.template.gunicorn_hooks import GunicornHooks
 from rollcluster.wire import messages, template
 from rollcluster.wire.channel import Channel
 from rollcluster.wire.messages import SERVICE, SINGLETON, WEB
@@ -67,8 +69,10 @@ class Boot:
         self._order = order
         self._configuration = Configuration(order.files, order.fixed)
         self._modules = OwnModules()
+        self._hooks: GunicornHooks | None = None
         self._is_preloading = False
         self._is_in_loop = order.in_loop
+        signal.signal(process.QUIT_HOOK_SIGNAL, lambda *_: None)
         atexit.register(self._flush)  # now, so that it comes after all the app's handlers
         context.begin_import(order.generation, order.release, channel)
         context.after_fork(lambda: self._channel.close())
@@ -78,8 +82,12 @@ class Boot:
         cache.enter_template()
 
     def run(self) -> None:
-        with self._reporting_failure():
-            self._import()
+        try:
+            with self._reporting_failure():
+                self._import()
+        finally:
+            if self._hooks:
+                self._hooks.leave_worker()
 
     @contextmanager
     def _reporting_failure(self) -> Iterator[None]:
@@ -96,14 +104,18 @@ class Boot:
         drop_stale_bytecode(order.source_directories, launch.started_ns)
         program.set_path(launch)
         settings = self._configure(check(launch.given, "at launch"))
+        if gunicorn := self._configuration.gunicorn:
+            self._hooks = GunicornHooks(gunicorn, order.addresses)
         wants_preload = settings.preload == "always"
         self._is_preloading = wants_preload if order.preload is None else order.preload
-        kept = order.kept
-        if not self._is_preloading:
+        if self._is_preloading:
+            engines.patch(settings)
+            import_from_kept(kept := order.kept)
+        else:
             if launch.serves_http:
                 engines.preload(None, order.likely_interface, settings)
-            kept = self._fork(template.Configured())
-        import_from_kept(kept)
+            kept = self._fork(None)
+            engines.patch(settings)
         if launch.is_program:
             context.expect_start(lambda app, given: self._work(app, self._configure(given)))
             program.run_until_start(launch, kept)
@@ -122,6 +134,8 @@ class Boot:
     def _work(self, app: Application, settings: Settings) -> NoReturn:
         """The import has ended. Under `start()`, this runs inside that call."""
         with self._reporting_failure():
+            if self._hooks and self._is_preloading:
+                app = self._hooks.share(app)
             report = self._finish_import(app, settings)
             if self._is_preloading:
                 self._share_import(report)
@@ -159,28 +173,36 @@ class Boot:
         tasks.disconnect()
         report.warnings.extend(preloading.warnings(self._channel.fileno()))
         self._modules.ignore_loaded()
-        import_from_kept(self._fork(report))
+        self._fork(report)
         preloading.reseed()
         warm_frameworks()
 
-    def _fork(self, report: template.Configured | template.Imported) -> template.KeptModules:
+    def _fork(self, imported: template.Imported | None) -> template.KeptModules:
         """Serve as the template. Returns only in a new process, with what that must import from."""
         cluster = self._order.cluster
         process.set_title(cluster, f"template g{self._order.generation}")
+        hook_report = None
+        if self._hooks:
+            is_new, is_first = not self._order.is_restored, self._order.generation == 1
+            hook_report = self._hooks.start(is_first=is_new and is_first, is_reload=is_new)
         gc.freeze()  # the collector would otherwise write to, and so copy, every shared page
         signals.take_over()
-        order, (channel_fd, crash_file) = fork_on_request(self._channel, report)
+        report = template.Configured(imported, hook_report)
+        order, (channel_fd, crash_file) = fork_on_request(self._channel, report, self._hooks)
 
         signals.give_back_in_children()
         faulthandler.enable(crash_file)
         faulthandler.register(process.STACK_SIGNAL, crash_file, chain=True)
         faulthandler.register(process.DUMP_SIGNAL, crash_file)
-        self._channel = BufferedChannel(socket.socket(fileno=channel_fd), messages.to_worker)
+        self._channel = BufferedChannel(native.Socket(fileno=channel_fd), messages.to_worker)
         self._channel.send(messages.Started(os.getpid()))  # the master may signal from now on
         self._holdings = Holdings()
         self._is_in_loop = order.in_loop
         context.begin_import(order.generation, self._order.release, self._channel)
         process.set_title(cluster, f"importing g{order.generation}")
+        import_from_kept(order.kept)
+        if self._hooks:
+            self._hooks.enter_worker()
         return order.kept
 
     def _take_slot(self, app: Application, settings: Settings) -> WorkerSetup:
@@ -198,7 +220,7 @@ class Boot:
         process.set_title(self._order.cluster, f"{role} {assignment.index} g{context.generation}")
         return WorkerSetup(
             cluster=self._order.cluster,
-            app=app,
+            app=self._hooks.choose(app) if self._hooks else app,
             settings=settings,
             channel=self._channel,
             activity_file=activity_file,
@@ -207,7 +229,8 @@ class Boot:
             request_limit=assignment.request_limit,
             holdings=self._holdings,
             modules=self._modules,
-            on_abort=lambda: None,
+            on_built=self._hooks.on_built if self._hooks else None,
+            on_abort=self._hooks.on_abort if self._hooks else lambda: None,
         )
 
     def _flush(self) -> None:

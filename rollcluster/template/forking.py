@@ -1,33 +1,37 @@
 """A template at work: it forks a process whenever the master asks for one."""
 
+import mmap
 import os
 import signal
-import socket
-import time
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
-from rollcluster.common import process
+from rollcluster.common import native, process
+from rollcluster.errors import AppError
+from rollcluster.template.gunicorn_hooks import GunicornHooks
 from rollcluster.wire import template as wire
-from rollcluster.wire.base import Message
 from rollcluster.wire.channel import Channel, close_all
-from rollcluster.wire.messages import Failed, to_worker
+from rollcluster.wire.messages import to_worker
 
 _ADOPTION_POLL = 0.0002
 
 
-def fork_on_request(channel: Channel, report: Message) -> tuple[wire.Fork, Sequence[int]]:
+def fork_on_request(
+    channel: Channel, report: wire.Configured, hooks: GunicornHooks | None
+) -> tuple[wire.Fork, Sequence[int]]:
     """Send the report, and obey the master until it lets go. Returns only in a new process."""
     # The master's signals reach us too, and the app's handlers are for its workers.
-    handlers = {
-        number: signal.signal(number, lambda *_: None) for number in process.MASTERS_SIGNALS
-    }
+    held = set(process.MASTERS_SIGNALS) - {signal.SIGUSR1}  # that one reopens the logs
+    handlers = {number: signal.signal(number, lambda *_: None) for number in held}
     with suppress(EOFError, ConnectionError):
         channel.send(report)
         while True:
             order, fds = channel.receive()
-            if _fork_for_the_master(fds[0]):
+            if not isinstance(order, wire.Fork):
+                assert hooks
+                hooks.obey(order)
+            elif _fork_worker(order, fds[0], hooks):
                 for number, handler in handlers.items():
                     signal.signal(number, signal.SIG_DFL if handler is None else handler)
                 return order, fds
@@ -36,36 +40,51 @@ def fork_on_request(channel: Channel, report: Message) -> tuple[wire.Fork, Seque
     os._exit(0)  # a preloaded app's exit handlers are for its workers, which may still be draining
 
 
-def fork() -> int:
-    with warnings.catch_warnings():  # of threads, which `preloading` has named already
-        warnings.simplefilter("ignore", DeprecationWarning)
-        return os.fork()
+def _fork_worker(order: wire.Fork, channel_fd: int, hooks: GunicornHooks | None) -> bool:
+    """True in the new process. A failure is told on the channel that it would have had."""
+    pid = None
+    try:
+        if hooks:
+            hooks.before_fork(order.age)
+        pid = _fork_for_the_master()
+    except Exception as error:
+        with native.Socket(fileno=os.dup(channel_fd)) as sock:
+            process.report_failure(Channel(sock, to_worker), error)
+    if hooks and pid != 0:
+        hooks.after_fork(pid)
+    return pid == 0
 
 
-def _fork_for_the_master(channel_fd: int) -> bool:
-    """Fork twice, so that the master adopts the new process. True in that one.
+def _fork_for_the_master() -> int:
+    """Fork twice, so that the master adopts the new process. Returns as `os.fork` does.
 
     Apps reload or stop their server by signalling `os.getppid()`.
     """
     process.flush_output()
-    if (middle := _try_to_fork(channel_fd)) != 0:
-        if middle:
-            with suppress(ChildProcessError):  # the app ignores SIGCHLD
-                os.waitpid(middle, 0)
-        return False
-    middle = os.getpid()
-    if _try_to_fork(channel_fd) != 0:
-        os._exit(0)
-    while os.getppid() == middle:
-        time.sleep(_ADOPTION_POLL)
-    return True
-
-
-def _try_to_fork(channel_fd: int) -> int | None:
-    """A failure is told on the channel that the new process would have had."""
     try:
-        return fork()
+        with mmap.mmap(-1, 8) as shared:  # for the new pid, or a negative errno
+            if middle := _fork():
+                with suppress(ChildProcessError):  # the app ignores SIGCHLD
+                    native.waitpid(middle, 0)
+                if (pid := int.from_bytes(shared, signed=True)) > 0:
+                    return pid
+                raise OSError(-pid, os.strerror(-pid))
+            middle = os.getpid()
+            try:
+                outcome = _fork()
+            except OSError as error:
+                outcome = -(error.errno or 1)
+            if outcome:
+                shared[:] = outcome.to_bytes(8, signed=True)
+                os._exit(0)
     except OSError as error:
-        with suppress(OSError), socket.socket(fileno=os.dup(channel_fd)) as sock:
-            Channel(sock, to_worker).send(Failed(f"cannot fork a worker: {error.strerror}", "", 1))
-        return None
+        raise AppError(f"cannot fork a worker: {error.strerror}") from None
+    while os.getppid() == middle:
+        native.sleep(_ADOPTION_POLL)
+    return 0
+
+
+def _fork() -> int:
+    with warnings.catch_warnings():  # of threads, which `preloading` has named already
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return native.fork()

@@ -11,6 +11,9 @@ from rollcluster.wire.messages import Failed, Interface, Logged, WorkerReport
 BOOT_VARIABLE = "_ROLLCLUSTER_BOOT"  # "WIRE_VERSION:FD"; the template removes it at once
 
 
+Address = str | tuple[str, int]
+
+
 class Launch(msgspec.Struct, frozen=True, kw_only=True):
     """How the cluster was started, so that each release can start the same way.
 
@@ -54,15 +57,11 @@ class Configure(Message):
     in_loop: bool  # import the app inside an event loop
     kept: KeptModules
     source_directories: list[str]  # where earlier releases had modules
-
-
-class Configured(Message):
-    """The template can fork, and each fork will import the app."""
+    addresses: list[Address]  # of the listeners
+    is_restored: bool  # this release has had a template before
 
 
 class Imported(Message):
-    """From a worker, or from a template that preloads."""
-
     settings: Settings
     files: dict[str, str | None]
     pools: dict[str, int]
@@ -74,14 +73,55 @@ class Imported(Message):
     revision: str | None  # ROLLCLUSTER_RELEASE, which an env file may set
 
 
+class HookReport(msgspec.Struct, frozen=True):
+    """Of a template that runs gunicorn's hooks."""
+
+    stays: bool  # for as long as the cluster runs, since what its hooks began must last
+    variables: dict[str, str | None]  # what they have changed in the environment
+
+
+class Configured(Message):
+    """The template can fork."""
+
+    imported: Imported | None  # if it preloads; otherwise each fork imports the app
+    hooks: HookReport | None
+
+
 class Fork(Message):
     """Make a new worker. Carries its channel and its crash file."""
 
     generation: int  # not the template's own, in a rollback
+    age: int
     in_loop: bool
     kept: KeptModules
 
 
-to_template = msgspec.msgpack.Decoder(Configure | Fork)
-from_template = msgspec.msgpack.Decoder(Configured | Imported | Failed | Logged)
+# For gunicorn's hooks
+
+
+class WorkerBegan(Message):
+    pid: int
+    age: int
+
+
+class WorkerEnded(Message):
+    pid: int
+    is_host: bool  # of the templates that hear this, the one that runs the hook
+
+
+class Census(Message):
+    wanted: int
+    serving: int
+    backlog: int
+    was_scaled: bool
+
+
+class Exit(Message):
+    pass
+
+
+HookOrder = WorkerBegan | WorkerEnded | Census | Exit
+
+to_template = msgspec.msgpack.Decoder(Configure | Fork | HookOrder)
+from_template = msgspec.msgpack.Decoder(Configured | Failed | Logged)
 from_worker = msgspec.msgpack.Decoder(WorkerReport | Imported)

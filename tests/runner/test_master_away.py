@@ -28,13 +28,13 @@ def test_a_silent_master_costs_only_log_lines_and_is_told_how_many(monkeypatch):
     worker, master = channels()
     for number in range(5000):
         worker.send(line(f"{number:200}"))
-    worker.send(wire.Offer([1.0]), [2])
+    worker.send(wire.Offer([wire.IdleConnection(2, 1.0)]), [2])
     worker.send(wire.Withdrawn())
     kept = []
     while isinstance((delivery := master.receive(10))[0], wire.Logged):
         kept.append(int(delivery[0].text))
     assert kept == list(range(len(kept)))
-    assert delivery[0] == wire.Offer([1.0])
+    assert delivery[0] == wire.Offer([wire.IdleConnection(2, 1.0)])
     os.close(*delivery[1])
     assert master.receive(10)[0] == wire.Withdrawn()
     assert f"dropped {5000 - len(kept)} log lines" in master.receive(10)[0].text

@@ -16,9 +16,10 @@ from rollcluster.common.background import spawn
 from rollcluster.control.snapshot import Identity
 from rollcluster.logs.writer import LogWriter
 from rollcluster.master.identity import Fingerprint, as_revision, identify, with_edits
-from rollcluster.master.processes.adoption import RunningRelease
+from rollcluster.master.processes.adoption import RunningRelease, RunningTemplate
 from rollcluster.master.processes.children import Children
 from rollcluster.master.processes.driver import Driver
+from rollcluster.master.processes.hook_relay import HookRelay
 from rollcluster.master.processes.sources import Sources
 from rollcluster.master.processes.template import ReleaseError, TemplateProcess
 from rollcluster.master.rollout import events as e
@@ -45,6 +46,7 @@ class ReleaseSetup:
     driver: Driver
     log_writer: LogWriter
     on_fork_report: object = None
+    hooks: HookRelay = field(default_factory=HookRelay)
     source_directories: set[str] = field(default_factory=lambda: {"."})  # from the app's directory
 
 
@@ -144,13 +146,13 @@ class Release:
             reason = f"{min(changed)} changed during the import; reload once the files are in place"
             raise ReleaseError(e.Failure(reason, cause="code"))
 
-    async def fork(self, fds: Sequence[int]) -> tuple[TemplateProcess, wire.KeptModules]:
+    async def fork(self, age: int, fds: Sequence[int]) -> tuple[TemplateProcess, wire.KeptModules]:
         """Have a worker forked. Returns who was asked, and what it is to import from memory."""
         await self._restore_template()
         kept = await self._changed_sources()
         if (template := self.template) is None:
             raise ReleaseError(e.Failure(f"the template of generation {self.generation} has ended"))
-        template.peer.send(wire.Fork(self.generation, self._in_loop, kept), fds)
+        template.peer.send(wire.Fork(self.generation, age, self._in_loop, kept), fds)
         return template, kept
 
     def learn_interface(self, interface: Interface | None) -> None:
@@ -164,7 +166,8 @@ class Release:
         self.retire()
         if template := self.template:
             self.template = None
-            template.dismiss(self.settings.graceful_timeout + self.settings.keep_alive)
+            if template is not self._setup.hooks.lasting:
+                template.dismiss(self.settings.graceful_timeout + self.settings.keep_alive)
 
     def hand_over(self) -> RunningRelease:
         assert self.imported
@@ -179,6 +182,7 @@ class Release:
             identity=self.identity,
             fingerprint=self.fingerprint,
             template=self.template.hand_over() if self.template else None,
+            hooks=self._setup.hooks.hand_over(self.template),
         )
 
     def adopt(self, running: RunningRelease) -> None:
@@ -189,9 +193,15 @@ class Release:
         self._sources, self.is_first_start = Sources(running.sources), False
         self._start_seconds = running.start_seconds
         self.preloads = self.settings.preload == "always"
-        if template := running.template:
-            sock = socket.socket(fileno=template.channel)
-            self._keep(TemplateProcess(self._setup.children, template.pid, sock, self._hear))
+        if running.template:
+            self._keep(self._adopt_template(running.template))
+        staying = running.hooks.other_template
+        other = self._adopt_template(staying) if staying else None
+        self._setup.hooks.adopt(running.hooks, self.template, other)
+
+    def _adopt_template(self, running: RunningTemplate) -> TemplateProcess:
+        sock = socket.socket(fileno=running.channel)
+        return TemplateProcess(self._setup.children, running.pid, sock, self._hear)
 
     async def _import_as_needed(
         self, import_ahead: Callable[[], Awaitable[wire.Imported]]
@@ -215,13 +225,13 @@ class Release:
         self, import_ahead: Callable[[], Awaitable[wire.Imported]], *, is_preload_known: bool
     ) -> wire.Imported:
         if self.template is None:
-            loaded = await self._start_template(self.preloads if is_preload_known else None)
-            self.preloads = isinstance(loaded, wire.Imported)
-            if isinstance(loaded, wire.Imported):
-                return loaded
+            imported = await self._start_template(self.preloads if is_preload_known else None)
+            self.preloads = imported is not None
+            if imported:
+                return imported
         return await import_ahead()
 
-    async def _start_template(self, preload: bool | None) -> wire.Configured | wire.Imported:
+    async def _start_template(self, preload: bool | None) -> wire.Imported | None:
         setup, directory = self._setup, self._launch.directory
         environ = {**os.environ, "PWD": directory}
         if self._python_path:
@@ -239,14 +249,18 @@ class Release:
             in_loop=self._in_loop,
             kept=await self._changed_sources(),
             source_directories=[os.path.join(directory, each) for each in setup.source_directories],
+            addresses=setup.hooks.addresses,
+            is_restored=self.imported is not None,
         )
         began = time.monotonic()
         template = TemplateProcess.start(setup.children, self._launch, environ, self._hear)
-        loaded = await template.load(order, self.start_limit)
-        if isinstance(loaded, wire.Imported):
+        configured = await template.load(order, self.start_limit)
+        if configured.imported:
             self.note_start(time.monotonic() - began)
+        if configured.hooks:
+            setup.hooks.add(template, configured.hooks)
         self._keep(template)
-        return loaded
+        return configured.imported
 
     def _keep(self, template: TemplateProcess) -> None:
         self.template = template

@@ -19,7 +19,6 @@ from rollcluster.wire.base import Message
 from rollcluster.wire.messages import Cause, Failed
 from rollcluster.wire.peer import Peer
 
-Loaded = wire.Configured | wire.Imported
 Report = Callable[["TemplateProcess", Message], None]
 
 
@@ -35,10 +34,15 @@ class TemplateProcess:
         self.pid = pid
         self.exited = children.exit_of(pid)
         self.peer = Peer(sock, wire.from_template, self._hear)
+        self._is_dismissed = False
         self._children = children
         self._report = report
         self._loop = asyncio.get_running_loop()
-        self._outcome: asyncio.Future[Loaded | Failed] = self._loop.create_future()
+        self._outcome: asyncio.Future[wire.Configured | Failed] = self._loop.create_future()
+
+    @property
+    def takes_orders(self) -> bool:
+        return not (self._is_dismissed or self.peer.closed)
 
     @classmethod
     def start(
@@ -57,7 +61,7 @@ class TemplateProcess:
                 Failure(f"cannot start the release: {cause}", cause="code")
             ) from None
 
-    async def load(self, order: wire.Configure, timeout: float) -> Loaded:
+    async def load(self, order: wire.Configure, timeout: float) -> wire.Configured:
         try:
             self.peer.send(order)
             ends: list[asyncio.Future[Any]] = [self._outcome, self.exited]
@@ -73,7 +77,8 @@ class TemplateProcess:
 
     def dismiss(self, patience: float) -> None:
         """Reading goes on until it exits, as it may have more to log."""
-        if not self.peer.closed:
+        if self.takes_orders:
+            self._is_dismissed = True
             self.peer.channel.sock.shutdown(socket.SHUT_WR)
             timer = self._loop.call_later(patience, self.kill)
             self.exited.add_done_callback(lambda _: timer.cancel())
@@ -91,9 +96,9 @@ class TemplateProcess:
     def hand_over(self) -> RunningTemplate:
         return RunningTemplate(pid=self.pid, channel=self.peer.channel.fileno())
 
-    def _result(self, timeout: float) -> Loaded:
+    def _result(self, timeout: float) -> wire.Configured:
         outcome = self._outcome.result() if self._outcome.done() else None
-        if isinstance(outcome, Loaded):
+        if isinstance(outcome, wire.Configured):
             return outcome
         if isinstance(outcome, Failed):
             # A template needs nothing that a worker holds, so no worker is stopped for its sake.
@@ -108,7 +113,7 @@ class TemplateProcess:
         raise ReleaseError(Failure(reason, cause="code"))
 
     def _hear(self, message: Message, _: Sequence[int]) -> None:
-        if not isinstance(message, Loaded | Failed):
+        if not isinstance(message, wire.Configured | Failed):
             self._report(self, message)
         elif not self._outcome.done():
             self._outcome.set_result(message)

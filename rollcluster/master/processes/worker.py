@@ -54,6 +54,7 @@ class WorkerProcess:
         self.state = state
         self.release = release
         self.pid: int | None = None
+        self.age = 0  # its number, for gunicorn's hooks
         self.failure: Failure | None = None
         self.code: int | None = None
         self.report = wire.StatusReport()
@@ -111,8 +112,9 @@ class WorkerProcess:
 
     # Its life
 
-    async def fork(self) -> None:
+    async def fork(self, age: int) -> None:
         """If this fails, the worker has ended, and `ended` says why."""
+        self.age = age
         try:
             await self._fork()
         except ReleaseError as error:
@@ -311,7 +313,7 @@ class WorkerProcess:
         with theirs:
             self._connect(ours)
             fds = [theirs.fileno(), self._crash_file]
-            self._forking = asyncio.create_task(self.release.fork(fds))
+            self._forking = asyncio.create_task(self.release.fork(self.age, fds))
             await asyncio.wait([self._forking])
             if not self._forking.cancelled():
                 self._template, self.kept = self._forking.result()
@@ -344,6 +346,7 @@ class WorkerProcess:
         match message:
             case wire.Started(pid):
                 self.pid, self.usage, self._template = pid, Usage(pid), None
+                self._on_message(self, message, fds)
                 if self.failure:
                     self.send_signal(signal.SIGKILL)
             case wire.Ready() if self.failure or self.is_gone:

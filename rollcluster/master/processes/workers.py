@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 
 from rollcluster.common.background import spawn, wait_until
 from rollcluster.common.descriptors import open_shared_queue
+from rollcluster.common.process import QUIT_HOOK_SIGNAL
 from rollcluster.control.snapshot import Crash
 from rollcluster.logs.writer import LogWriter
 from rollcluster.master.history import RolloutRecord
@@ -20,6 +21,7 @@ from rollcluster.master.processes.adoption import RunningWorker
 from rollcluster.master.processes.children import Children, describe_exit
 from rollcluster.master.processes.driver import Driver
 from rollcluster.master.processes.handover import ConnectionMover
+from rollcluster.master.processes.hook_relay import HookRelay
 from rollcluster.master.processes.monitor import SHUTDOWN_ALLOWANCE
 from rollcluster.master.processes.release import Release
 from rollcluster.master.processes.template import ReleaseError
@@ -51,6 +53,7 @@ class Workers:
         listeners: Sequence[socket.socket],
     ) -> None:
         self.connections = ConnectionMover(machine, self)
+        self.hooks = HookRelay(listeners)
         self._machine = machine
         self._driver = driver
         self._statistics = statistics
@@ -72,6 +75,9 @@ class Workers:
         if time.monotonic() - self._sampled > _SAMPLE_AFTER:
             self._sampled = time.monotonic()
             self._statistics.sample(self.histograms())
+            if (plan := self._machine.current) and wire.WEB in plan.sizes:
+                serving = sum(w.is_web and w.state.phase is Phase.SERVING for w in self)
+                self.hooks.take_census(plan.generation, self._machine.size(wire.WEB, plan), serving)
 
     def histograms(self) -> list[Histograms]:
         return [worker.histograms() for worker in self if worker.is_web]
@@ -84,7 +90,7 @@ class Workers:
         ]
         try:
             for spare in spares:
-                await spare.fork()
+                await spare.fork(self.hooks.next_age())
             imports = [spawn(spare.wait_for_import()) for spare in spares]
             for first_to_end in asyncio.as_completed(imports):
                 if isinstance(outcome := await first_to_end, e.Failure):
@@ -158,6 +164,7 @@ class Workers:
         """Services go last, since the requests that are finishing may call them."""
         await self.stop_some([worker for worker in self if not worker.is_service], deadline)
         await self.stop_some(list(self), deadline)
+        await self.hooks.finish(max(deadline - time.monotonic(), 0) + SHUTDOWN_ALLOWANCE)
 
     async def stop_some(self, workers: list[WorkerProcess], deadline: float) -> None:
         # Web workers pool the connections that wait, in a queue whose end they know by its EOF.
@@ -178,6 +185,7 @@ class Workers:
 
     def hurry(self) -> None:
         for worker in self:
+            worker.send_signal(QUIT_HOOK_SIGNAL)
             worker.stop(time.monotonic())
             asyncio.get_running_loop().call_later(
                 _HURRIED_EXIT, worker.kill, "the stop was hurried"
@@ -211,7 +219,7 @@ class Workers:
 
     async def _start(self, worker: WorkerProcess) -> None:
         if worker.imported is None:
-            await worker.fork()
+            await worker.fork(self.hooks.next_age())
         if not worker.is_gone:
             worker.assign(self._web_files if worker.is_web else [])
 
@@ -231,6 +239,8 @@ class Workers:
 
     def _forget(self, worker: WorkerProcess) -> None:
         del self._by_key[worker.state.key]
+        if worker.pid:
+            self.hooks.worker_ended(worker.pid)
         if worker.is_web:
             self._statistics.count_departed(worker.histograms())
 
@@ -270,6 +280,8 @@ class Workers:
         match message:
             case wire.Logged():
                 self._log_writer.put(message, worker.pid, str(state.slot), state.generation)
+            case wire.Started(pid):
+                self.hooks.worker_began(pid, worker.age)
             case wire.StatusReport():
                 self._count(worker, message)
             case wire.Ready():
