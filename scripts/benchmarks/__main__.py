@@ -7,7 +7,7 @@ from scripts.benchmarks.sheet import Sheet
 
 SECTIONS = [
     "reloads", "apps", "soak", "cache", "throughput", "clients", "mixed", "overheads",
-    "operating", "tasks", "fleet", "scale",
+    "operating", "tasks", "fleet", "scale", "access_log",
 ]  # fmt: skip
 # The package `apps` holds what the other sections serve.
 MODULES = {"apps": "real_apps"}

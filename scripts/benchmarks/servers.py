@@ -41,11 +41,15 @@ def new_site():
     return site
 
 
-@contextmanager
 def serving(site, server, app, interface, workers, *flags):
+    command = COMMANDS[server].format(app=app, interface=interface, workers=workers, port="{port}")
+    return started(site, command, *flags)
+
+
+@contextmanager
+def started(site, command, *flags):
     port = free_port()
-    command = COMMANDS[server].format(app=app, interface=interface, workers=workers, port=port)
-    name, *words = command.split()
+    name, *words = command.format(port=port).split()
     program = site.spawn(_BIN / name, *words, *flags)
     program.port = port
     try:

@@ -84,6 +84,7 @@ class WorkerProcess:
         self._template: TemplateProcess | None = None
         self._offers: deque[asyncio.Future[list[bool]]] = deque()
         self._dumping = asyncio.Lock()
+        self._waiting: asyncio.Future[str] | None = None  # for the stacks of its greenlets
         self.ended = spawn(self._wait())  # its result says why
 
     def __str__(self) -> str:
@@ -303,7 +304,17 @@ class WorkerProcess:
                 if stacks and stacks == before:
                     break
             self._erase_stacks()  # or they would pass for those of a later crash
-            return stacks or None
+            if (
+                stacks
+                and self.is_web
+                and self.release.interface == "wsgi"
+                and self.heard < math.inf
+            ):
+                self._waiting = self._loop.create_future()
+                self.send(wire.DescribeWaiting())
+                with suppress(TimeoutError):
+                    stacks += "\n\n" + await asyncio.wait_for(self._waiting, _DUMP_WAIT)
+            return stacks.strip() or None
 
     async def _fork(self) -> None:
         if self.failure:
@@ -366,6 +377,9 @@ class WorkerProcess:
                 self._loop.call_later(_GIVE_UP_AFTER, self._give_up)
             case wire.Finishing():
                 self.is_finishing = True
+            case wire.Waiting(stacks):
+                if self._waiting and not self._waiting.done():
+                    self._waiting.set_result(stacks)
             case wire.Taken(taken):
                 self._offers.popleft().set_result(taken)
             case _:
