@@ -4,11 +4,11 @@
 """
 
 import gzip
-import json
 import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -19,30 +19,26 @@ from http.client import HTTPException
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import psutil
+
 from scripts.benchmarks.real_catalog import APPS, ROUNDS, Visitor
 from scripts.benchmarks.servers import answers, redis_server, total, wait_until_quiet
 from scripts.benchmarks.sheet import OURS
-from tests.support.site import ROOT, Connection, Site, free_port, until
+from tests.support.site import ROOT, Connection, Site, free_port, is_alive, until
 
 REPEATS = 1
-WORKERS = 3
-TABLE = f"Real apps, {WORKERS} workers"
-IMPORT, RELOAD, LOST, DIFFERENCES = "cold import (s)", "reload (s)", "lost", "differences"
-MEMORY, ALWAYS, PEER = "PSS (MiB)", "PSS, --preload always", "PSS, its usual server"
-WARMTH = "Wagtail's slowest request (ms)"
-AT_REST, RELOADING = "at rest", "during a reload"
+WORKERS = 4
+MEMORY = f"Real apps on {WORKERS} workers: memory (PSS, MiB)"
+RELOAD = f"Real apps on {WORKERS} workers: until a reload has replaced them all (s)"
+SLOWEST = f"Real apps on {WORKERS} workers: slowest request in that reload (ms)"
+FAULTS = f"Real apps on {WORKERS} workers: faults"
+PEER, PRELOADED = "its usual server", f"{OURS} --preload"
+LOST, PEER_LOST, DIFFERENCES = "requests lost", "lost by its usual server", "differences"
 _PEER_FLAGS = {
     "gunicorn": f"-w {WORKERS} -b 127.0.0.1:{{port}}",
     # Without the longer check, uvicorn kills workers whose import is slow.
     "uvicorn": f"--workers {WORKERS} --port {{port}} --timeout-worker-healthcheck 60",
 }
-# Django loads its views at the first request; a reload does so beforehand.
-_IMPORT = """
-import os, sys, {module}
-if "django" in sys.modules:
-    import django.urls; django.urls.get_resolver().reverse_dict
-os._exit(0)
-"""
 
 
 def measure(sheet):
@@ -50,76 +46,69 @@ def measure(sheet):
     for name, app in APPS.items():
         if not chosen or app.folder in chosen.split(","):
             with _set_up(app) as (site, reported):
-                for column, value in _compare(site, app, reported).items():
-                    sheet.add(TABLE, name, column, value)
-                if name == "Wagtail":
-                    _measure_warm_up(sheet, site, app)
+                for table, column, value in _compare(site, app, reported):
+                    sheet.add(table, name, column, value)
 
 
 def judge(sheet):
-    for name in sheet.rows(TABLE):
-        row = sheet.row(TABLE, name)
-        sheet.target(f"{name}: reload / cold import", row[RELOAD] / row[IMPORT], "≤", 1.75)
-        sheet.target(f"{name}: memory / preload always", row[MEMORY] / row[ALWAYS], "≤", 1.25)
-    for column, target in (LOST, "requests lost"), (DIFFERENCES, "apps that behave differently"):
-        count = sum(sheet.total(TABLE, name, column) for name in sheet.rows(TABLE))
-        sheet.target(f"Real apps: {target}", count, "≤", 0)
-    if "Wagtail" in sheet.rows(TABLE):
-        row = sheet.row(WARMTH, "with --warm-up /")
-        target = "Wagtail, warmed up: slowest request in a reload / at rest"
-        sheet.target(target, row[RELOADING] / row[AT_REST], "≤", 3)
+    for name in sheet.rows(MEMORY):
+        row = sheet.row(MEMORY, name)
+        sheet.target(f"{name}: MiB above its usual server", row[OURS] - row[PEER], "≤", 45)
+    for column in LOST, DIFFERENCES:
+        count = sum(sheet.total(FAULTS, name, column) for name in sheet.rows(FAULTS))
+        sheet.target(f"Real apps: {column}", count, "≤", 0)
 
 
 def _compare(site, app, reported):
-    _import_seconds(site, app)  # fills the bytecode cache
-    row = {IMPORT: _import_seconds(site, app)}
     with _serving(site, app, app.server) as peer:
-        expected, row[PEER] = app.visit(Visitor(peer.port)), _memory(peer, app)
+        expected = app.visit(Visitor(peer.port))
+        assert len(expected) >= ROUNDS, expected
+        yield MEMORY, PEER, _memory(peer, app)
+        yield FAULTS, PEER_LOST, (yield from _reload(peer, PEER))
     reported.clear()
-    with _serving(site, app, OURS) as ours:
-        print(*re.findall(r"  workers share.*", ours.log.replace("] ", "  ")), file=sys.stderr)
-        row[RELOAD] = _reload(site)
-        wait_until_quiet(ours)
-        seen, row[MEMORY] = app.visit(Visitor(ours.port)), _memory(ours, app)
+    with _serving(site, app, OURS, app.server) as ours:
+        seen = [app.visit(Visitor(ours.port))]
+        yield MEMORY, OURS, _memory(ours, app)
+        lost = yield from _reload(ours, OURS)
+        seen.append(app.visit(Visitor(ours.port)))
         with _clients(ours.port, 4) as (_, failures):
-            _reload(site)
+            _replace(_workers(ours), lambda old: [worker.terminate() for worker in old])
+        wait_until_quiet(ours)
+        seen.append(app.visit(Visitor(ours.port)))
     is_reported = len(reported) == ROUNDS or not app.reports
-    row |= {LOST: len(failures), DIFFERENCES: int(seen != expected or not is_reported)}
-    assert len(expected) >= ROUNDS, expected
-    with _serving(site, app, OURS, "--preload=always") as always:
-        _reload(site)
-        wait_until_quiet(always)
-        row[ALWAYS] = _memory(always, app)
-    return row
+    yield FAULTS, LOST, lost + len(failures)
+    yield FAULTS, DIFFERENCES, sum(each != expected for each in seen) + (not is_reported)
+    with _serving(site, app, OURS, app.server, flags=["--preload"]) as preloaded:
+        yield MEMORY, PRELOADED, _memory(preloaded, app)
+        yield from _reload(preloaded, PRELOADED)
 
 
-def _measure_warm_up(sheet, site, app):
-    for row, flags in ("with --warm-up /", ["--warm-up=/"]), ("without", []):
-        with _serving(site, app, OURS, *flags) as ours:
-            _memory(ours, app)  # visits every worker
-            for _ in range(3):
-                began = time.monotonic()
-                with _clients(ours.port, 1) as (reloading, _):
-                    _reload(site)
-                    time.sleep(0.5)
-                with _clients(ours.port, 1) as (resting, _):
-                    time.sleep(time.monotonic() - began)
-                sheet.add(WARMTH, row, AT_REST, 1000 * max(resting))
-                sheet.add(WARMTH, row, RELOADING, 1000 * max(reloading))
+def _reload(program, column):
+    """Yields its figures, and returns how many requests were lost."""
+    with _clients(program.port, 4) as (durations, failures):
+        began = time.monotonic()
+        _replace(_workers(program), lambda _: program.signal(signal.SIGHUP))
+        until(lambda: answers(program.port), 300)
+        seconds = time.monotonic() - began
+    wait_until_quiet(program)
+    yield RELOAD, column, seconds
+    yield SLOWEST, column, 1000 * max(durations)
+    return len(failures)
 
 
-def _reload(site):
-    """The seconds from the request until the last old worker has stopped taking traffic."""
-    result = site.execute("rollcluster", "reload", "--json", timeout=300)
-    result.check_returncode()
-    return json.loads(result.stdout)["seconds"]
+def _workers(program):
+    """The master's children that hold the listening socket."""
+    return [
+        child
+        for child in psutil.Process(program.pid).children()
+        if any(each.laddr.port == program.port for each in child.net_connections("tcp"))
+    ]
 
 
-def _import_seconds(site, app):
-    began = time.monotonic()
-    code = _IMPORT.format(module=app.target.partition(":")[0])
-    assert site.spawn("python", "-c", code).process.wait() == 0
-    return time.monotonic() - began
+def _replace(workers, ask):
+    assert len(workers) == WORKERS, workers
+    ask(workers)
+    until(lambda: not any(map(is_alive, workers)), 300)
 
 
 def _memory(program, app):
@@ -131,13 +120,10 @@ def _memory(program, app):
 
 
 @contextmanager
-def _serving(site, app, server, *flags):
-    """The command is the usual server's, with the program's name changed."""
+def _serving(site, app, *command, flags=()):
     port = free_port()
-    name = ["rollcluster", "run"] if server == OURS else [server]
-    program = site.spawn(
-        *name, app.target, *_PEER_FLAGS[app.server].format(port=port).split(), *flags
-    )
+    words = _PEER_FLAGS[app.server].format(port=port).split()
+    program = site.spawn(*command, app.target, *words, *flags)
     program.port = port
     try:
         until(lambda: answers(port) or program.process.poll() is not None, 300)
@@ -186,6 +172,8 @@ def _set_up(app):
         for command in app.setup:
             result = site.execute(*shlex.split(command), timeout=300)
             assert result.returncode == 0, result.stderr
+        if app.companion:
+            site.spawn(*app.companion.split())
         yield site, reported
 
 

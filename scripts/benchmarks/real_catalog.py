@@ -6,6 +6,7 @@ Every request takes a new connection, so that a visit meets all the workers.
 
 import json
 import re
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -106,6 +107,21 @@ def _model(visitor):
     return [visitor.get(f"/?text=sentence+{number}") for number in range(ROUNDS)]
 
 
+def _flask(visitor):
+    return [visitor.get("/") for _ in range(ROUNDS)]
+
+
+def _celery(visitor):
+    return [visitor.get(f"/{number}") for number in range(ROUNDS)]
+
+
+def _scheduler(visitor):
+    """Whether its job still runs."""
+    before = int(visitor.get("/"))
+    time.sleep(1)
+    return [int(visitor.get("/")) > before for _ in range(ROUNDS)]
+
+
 @dataclass
 class App:
     folder: str  # of its virtualenv
@@ -115,6 +131,7 @@ class App:
     visit: Callable
     setup: tuple[str, ...] = ()
     env: dict[str, str] = field(default_factory=dict)
+    companion: str = ""  # a command that runs beside it
     reports: bool = False  # its SDK sends the mock a marker for each round of a visit
 
 
@@ -124,6 +141,22 @@ _ADMIN = {
     "DJANGO_SUPERUSER_EMAIL": "visitor@example.com",
 }
 APPS = {
+    "Flask, one route": App("flask", "flask", "gunicorn", "with_flask:app", _flask),
+    "Django, Celery": App(
+        "celery",
+        "django celery[redis]",
+        "gunicorn",
+        "with_celery.wsgi",
+        _celery,
+        companion="celery -A with_celery worker --pool solo",
+    ),
+    "FastAPI, APScheduler, DuckDB": App(
+        "scheduler",
+        "fastapi apscheduler<4 filelock duckdb",
+        "uvicorn",
+        "with_scheduler:app",
+        _scheduler,
+    ),
     "Wagtail": App(
         "wagtail",
         "wagtail",

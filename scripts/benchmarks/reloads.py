@@ -6,22 +6,19 @@ import sys
 import time
 
 from scripts.benchmarks.servers import answers, new_site, serving, total, wait_until_quiet
-from scripts.benchmarks.sheet import OURS, peers
+from scripts.benchmarks.sheet import OURS
 from tests.support.site import until
 from tests.support.traffic import Traffic
 
 REPEATS = 5
 TABLE = "Heavy app, 4 workers"
 SWITCH, SLOWEST, LOST = "only new code after (s)", "slowest request (ms)", "lost"
-MEMORY, FIRST, RETURN = "PSS (MiB)", "first answer (s)", "killed worker back (ms)"
+MEMORY, RETURN = "PSS (MiB)", "killed worker back (ms)"
 IMPORT, COMMAND = "Cold import of the app (s)", "python -c 'import heavy'"
+PRELOADED = f"{OURS} --preload"
 SERVERS = [
-    (OURS, "asgi"),
-    ("uvicorn", "asgi"),
-    ("granian", "asgi"),
-    (OURS, "wsgi"),
-    ("gunicorn", "wsgi"),
-    ("granian", "wsgi"),
+    *((server, "asgi") for server in (OURS, PRELOADED, "uvicorn", "granian")),
+    *((server, "wsgi") for server in (OURS, PRELOADED, "gunicorn", "granian")),
 ]
 
 
@@ -30,19 +27,14 @@ def measure(sheet):
         site.write("version.py", "VERSION = 1")
         _import_seconds(site)  # fills the bytecode cache
         sheet.add(IMPORT, COMMAND, "idle machine", _import_seconds(site))
-        for server, interface in SERVERS:
-            row = f"{server} {interface.upper()}"
+        for line, interface in SERVERS:
+            row, (server, *flags) = f"{line} {interface.upper()}", line.split()
             site.write("version.py", "VERSION = 1")
-            began = time.time()
-            with serving(site, server, f"heavy:{interface}", interface, 4) as program:
-                sheet.add(TABLE, row, FIRST, program.first_answer - began)
+            with serving(site, server, f"heavy:{interface}", interface, 4, *flags) as program:
                 for column, value in _reload(site, program).items():
                     sheet.add(TABLE, row, column, value)
-                if row == f"{OURS} ASGI":
-                    with _traffic(program):
-                        sheet.add(IMPORT, COMMAND, "beside the traffic", _import_seconds(site))
-            if server in (OURS, "gunicorn"):
-                with serving(site, server, f"heavy:{interface}", interface, 1) as program:
+            if interface == "wsgi" and server != "granian":
+                with serving(site, server, "heavy:wsgi", interface, 1, *flags) as program:
                     sheet.add(TABLE, row, RETURN, _kill_the_worker(program))
 
 
@@ -92,19 +84,15 @@ def _kill_the_worker(program):
 
 
 def judge(sheet):
-    switch, slowest, memory, back = (
-        sheet.column(TABLE, c) for c in (SWITCH, SLOWEST, MEMORY, RETURN)
-    )
-    (cold,) = sheet.column(IMPORT, "idle machine").values()
-    for interface in "ASGI", "WSGI":
-        ours = f"{OURS} {interface}"
-        for name, measured, bound in (
-            ("reload time beyond one cold import (s)", switch[ours] - cold, 0.4),
-            ("reload time / fastest peer's", switch[ours] / min(peers(switch)), 0.5),
-            ("reload time / uvicorn's", switch[ours] / switch["uvicorn ASGI"], 0.2),
-            ("slowest request / best peer's", slowest[ours] / min(peers(slowest)), 2),
-            ("memory / leanest peer's", memory[ours] / min(peers(memory)), 0.4),
-            ("killed worker's return / gunicorn's", back[ours] / back["gunicorn WSGI"], 0.05),
-            ("requests lost in these reloads", sheet.total(TABLE, ours, LOST), 0),
-        ):
-            sheet.target(f"{interface}: {name}", measured, "≤", bound)
+    gunicorn = sheet.row(TABLE, "gunicorn WSGI")
+    for line, column, bound in (
+        (OURS, SWITCH, 1.5),
+        (OURS, SLOWEST, 0.02),
+        (PRELOADED, SWITCH, 0.55),
+        (PRELOADED, MEMORY, 0.4),
+        (PRELOADED, RETURN, 0.05),
+    ):
+        ratio = sheet.row(TABLE, f"{line} WSGI")[column] / gunicorn[column]
+        sheet.target(f"{line}: {column} / gunicorn's", ratio, "≤", bound)
+    ours = [row for row in sheet.rows(TABLE) if row.startswith(OURS)]
+    sheet.target("Requests lost", sum(sheet.total(TABLE, row, LOST) for row in ours), "≤", 0)
