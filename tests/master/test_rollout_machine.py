@@ -104,7 +104,7 @@ class World:
         old = self.machine
         self.machine = Machine(old.next_generation, old.scaled)
         workers = list(old.slots.workers.values())
-        self.step(e.Adopted(old.current, workers, old.slots.new_key(), frozenset()))
+        self.step(e.Adopted(old.current, workers, old.slots.new_key()))
         self.sent.pop()
         self.reload()
 
@@ -191,7 +191,7 @@ class Rollouts(RuleBasedStateMachine):
         else:
             world.step(e.ResetRequested() if act == "reset" else e.ScaleRequested("web", size))
 
-    @rule(act=st.sampled_from(["begin", "withhold", "pin", "park", "abandon", "replace"]))
+    @rule(act=st.sampled_from(["begin", "withhold", "pin", "abandon", "replace"]))
     def a_restart_moves_on(self, act):
         world = self.world
         if not world.machine.restarting:
@@ -199,8 +199,8 @@ class Rollouts(RuleBasedStateMachine):
                 world.step(e.RestartBegan())
         elif act == "withhold":
             world.step(e.PoolsWithheld(frozenset([SINGLETON])))
-        elif act in ("pin", "park"):
-            world.step(e.WorkersPinned(park_web=act == "park"))
+        elif act == "pin":
+            world.step(e.WorkersPinned())
         elif act == "abandon":
             world.step(e.RestartAbandoned())
         elif act == "replace":

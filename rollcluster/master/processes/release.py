@@ -45,7 +45,6 @@ class ReleaseSetup:
     children: Children
     driver: Driver
     log_writer: LogWriter
-    on_fork_report: object = None
     hooks: HookRelay = field(default_factory=HookRelay)
     source_directories: set[str] = field(default_factory=lambda: {"."})  # from the app's directory
 

@@ -191,8 +191,6 @@ class Workers:
                 _HURRIED_EXIT, worker.kill, "the stop was hurried"
             )
 
-    hear_of_fork = None
-
     def _state_for(self, pool: str, release: Release) -> WorkerState:
         """For a process that the slot table does not know."""
         return WorkerState(self._machine.slots.new_key(), Slot(pool, 0), release.generation)

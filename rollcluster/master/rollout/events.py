@@ -69,8 +69,6 @@ class PoolsWithheld:
 class WorkersPinned:
     """For a restart: no worker is to start or leave, as the next master takes them as they are."""
 
-    park_web: bool = False
-
 
 @dataclass(frozen=True)
 class RestartAbandoned:
@@ -84,7 +82,6 @@ class Adopted:
     plan: Plan
     workers: Sequence[WorkerState]
     last_key: int
-    replaced: frozenset[str] = frozenset()  # pools whose workers are of no further use
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ class Machine:
     @property
     def is_pausing(self) -> bool:
         """Whether a restart may be keeping the web workers from accepting."""
-        return self._is_pinned or WEB in self._withheld
+        return WEB in self._withheld
 
     def step(self, event: e.Event, now: float) -> list[e.Action]:
         self._apply(event, now)
@@ -159,16 +159,13 @@ class Machine:
             case e.PoolsWithheld(pools):
                 self._withheld |= pools
                 self._actions += self.slots.empty(pools)
-            case e.WorkersPinned(park_web):
+            case e.WorkersPinned():
                 self._is_pinned = True
-                if park_web:
-                    self._actions += self.slots.park(WEB)
             case e.RestartAbandoned():
                 self.restarting, self._is_pinned, self._withheld = False, False, frozenset()
-            case e.Adopted(plan, workers, last_key, replaced):
+            case e.Adopted(plan, workers, last_key):
                 self.current = plan
                 self.slots.adopt(workers, last_key)
-                self._actions += self.slots.empty(replaced)
             case e.Loaded(plan) if rollout and plan.generation == loading:
                 rollout.plan, rollout.stage = plan, Stage.REPLACING
                 rollout.old_before = Tally.total(map(_tally, self._web_workers(old=True)))

@@ -120,13 +120,6 @@ class SlotTable:
             if worker.slot.pool in pools and worker.phase is not Phase.DRAINING:
                 yield _kill(worker) if worker.phase is Phase.BOOTING else _drain(worker)
 
-    def park(self, pool: str) -> Iterator[Order]:
-        """Have a pool's workers stop accepting, until the next `reconcile`."""
-        for worker in self.workers.values():
-            if worker.slot.pool == pool and worker.phase is Phase.SERVING:
-                worker.phase = Phase.PARKED
-                yield Order("park", worker)
-
     def vacate(self, slot: Slot, generation: int) -> Iterator[Order]:
         """Stop a slot's worker, since that generation cannot even be imported beside it."""
         self._contested[slot] = generation
