@@ -221,7 +221,3 @@ class HttpEngine(Engine):
                 for _ in range(self.settings.backlog + 1):
                     waiting.append(listener.accept()[0])
         return waiting
-
-
-class MovingEngine(HttpEngine):
-    """Every HTTP engine is one."""

@@ -8,6 +8,8 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import dropwhile
+from types import FrameType
 
 from rollcluster.common import native
 from rollcluster.common.activity import ActivityWriter, printable
@@ -20,6 +22,7 @@ _LOOK_EVERY = 0.25
 _UNWIND_WAIT = 1.0  # for an interrupted request to answer by itself
 _FREEZE = 1.0  # we look several times in this, unless something stops us
 _MOST_NAMED = 5
+_SCAFFOLDING = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ")
 
 
 class Watchdog:
@@ -111,7 +114,7 @@ class Watchdog:
         for stall in new:
             if stall.method:
                 self._activity.count_timeout(stall.method, stall.target)
-            stack = "".join(traceback.format_stack(stall.frame)).rstrip() if stall.frame else ""
+            stack = _format_stack(stall.frame) if stall.frame else ""
             if is_hung:
                 log.error("worker %d is hung: %s\n%s", os.getpid(), self._describe([stall]), stack)
             else:
@@ -128,6 +131,13 @@ class Watchdog:
         if not names:
             return f"it made no progress for {self._timeout:g}s"
         return f"a request made no progress for {self._timeout:g}s ({', '.join(names)})"
+
+
+def _format_stack(frame: FrameType) -> str:
+    """From the app's first frame on, unless the stall is in our own code."""
+    stack = traceback.extract_stack(frame)
+    apps = list(dropwhile(lambda each: each.filename.startswith(_SCAFFOLDING), stack))
+    return "".join(traceback.format_list(apps or stack)).rstrip()
 
 
 def describe_waiting(engine: Engine) -> str:
