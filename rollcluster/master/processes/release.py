@@ -16,7 +16,7 @@ from rollcluster.common.background import spawn
 from rollcluster.control.snapshot import Identity
 from rollcluster.logs.writer import LogWriter
 from rollcluster.master.identity import Fingerprint, as_revision, identify, with_edits
-from rollcluster.master.processes.adoption import RunningRelease, RunningTemplate
+from rollcluster.master.processes.adoption import RunningHooks, RunningRelease, RunningTemplate
 from rollcluster.master.processes.children import Children
 from rollcluster.master.processes.driver import Driver
 from rollcluster.master.processes.hook_relay import HookRelay
@@ -194,9 +194,10 @@ class Release:
         self.preloads = self.settings.preload == "always"
         if running.template:
             self._keep(self._adopt_template(running.template))
-        staying = running.hooks.other_template
-        other = self._adopt_template(staying) if staying else None
-        self._setup.hooks.adopt(running.hooks, self.template, other)
+        if running.hooks != RunningHooks():  # only the release that serves has them
+            staying = running.hooks.other_template
+            other = self._adopt_template(staying) if staying else None
+            self._setup.hooks.adopt(running.hooks, self.template, other)
 
     def _adopt_template(self, running: RunningTemplate) -> TemplateProcess:
         sock = socket.socket(fileno=running.channel)
