@@ -46,7 +46,7 @@ from rollcluster.template.forking import fork_on_request
 from rollcluster.template.gunicorn_hooks import GunicornHooks
 from rollcluster.wire import messages, template
 from rollcluster.wire.channel import Channel
-from rollcluster.wire.messages import SERVICE, SINGLETON, WEB
+from rollcluster.wire.messages import SERVICE, SINGLETON, WEB, Interface
 
 
 def main() -> None:
@@ -113,7 +113,7 @@ class Boot:
             import_from_kept(kept := order.kept)
         else:
             if launch.serves_http:
-                engines.preload(None, order.likely_interface, settings)
+                engines.preload(None, self._likely_interface(settings), settings)
             kept = self._fork(None)
             engines.patch(settings)
         if launch.is_program:
@@ -126,6 +126,12 @@ class Boot:
         conf.publish(settings.conf)
         logs.route(settings)
         return settings
+
+    def _likely_interface(self, settings: Settings) -> Interface:
+        """A wrong guess costs little if it is WSGI, whose engine is small."""
+        if settings.interface != "auto":
+            return settings.interface
+        return self._order.likely_interface or "wsgi"
 
     def _attach(self) -> None:
         address = self._order.address
