@@ -33,7 +33,7 @@ def measure(sheet):
                     ).port
                     for server in (OURS, THEIRS)
                 }
-                for server, port in 2 * list(ports.items()):
+                for server, port in 3 * list(ports.items()):
                     sheet.add(RATE, name, server, wrk(site, port, seconds=1)[0])
         site.env["BACKEND"] = str(backend := free_port())
         for server in OURS, THEIRS:

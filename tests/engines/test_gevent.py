@@ -73,8 +73,9 @@ def test_slow_clients_and_websockets_hold_up_nobody(site, secure):
         websocket = stack.enter_context(connect_websocket(url, ssl=trust, proxy=None))
         readers = [send(request(path, "Connection: close")) for path in ("/file", "/stream")]
         uploader = send(post(large, "Connection: close")[:-1])
-        quick = send(request() + request("/", "Connection: close"))
-        assert [answer.body for answer in quick.all()] == [b"True False"] * 2
+        for _ in range(2):  # a local lasts for one connection
+            quick = send(request() + request("/", "Connection: close"))
+            assert [answer.body for answer in quick.all()] == [b"True False", b"True True"]
         websocket.send("hello")
         assert websocket.recv(10) == "hello"
 

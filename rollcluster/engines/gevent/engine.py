@@ -10,26 +10,35 @@ import math
 import os
 import ssl
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
 from time import monotonic
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import gevent
 import gevent.socket
 from gevent.event import Event
+from gevent.hub import Waiter
 from gevent.lock import Semaphore
 
 from rollcluster.common import native
 from rollcluster.engines.base import PULSE, EngineSetup, HttpEngine, Stall
+from rollcluster.engines.wsgi.connection import HttpConnection
 from rollcluster.engines.wsgi.engine import WsgiEngine
 from rollcluster.engines.wsgi.front import thread_context
 from rollcluster.engines.wsgi.response import WsgiResponse
 from rollcluster.engines.wsgi.scheduler import Turn
 
 _UNWIND_WAIT = 0.5  # for requests that were cut
+_LONGEST_REST = 2.0  # of an idle connection's greenlet, as with gunicorn's default keep-alive
+
+
+class _Resting(NamedTuple):
+    since: float
+    waiter: Waiter
 
 
 class GeventEngine(WsgiEngine):
@@ -41,6 +50,7 @@ class GeventEngine(WsgiEngine):
         self._hub = gevent.get_hub()
         self._arrivals = self._hub.loop.io(self._scheduler.fileno(), 1)
         self._stopped = Event()
+        self._resting: OrderedDict[HttpConnection, _Resting] = OrderedDict()  # the oldest first
 
     def call_for_app(self, function: Callable[[], None]) -> None:
         done, errors = native.Lock(), []
@@ -111,6 +121,7 @@ class GeventEngine(WsgiEngine):
             runner.link_exception(lambda failed: self._hub.parent.throw(failed.exception))
         try:
             self._stopped.wait()
+            self._hub.loop.run_callback(self._end_resting, math.inf)
             runners += self._busy.values()
             gevent.killall(runners, block=False)
             gevent.joinall(runners, timeout=_UNWIND_WAIT)
@@ -120,23 +131,43 @@ class GeventEngine(WsgiEngine):
 
     def _pulse(self) -> None:
         self.pulse_due = monotonic() + PULSE
+        self._end_resting(monotonic() - _LONGEST_REST)
 
     def _take(self) -> Turn | None:
         return self._scheduler.take(partial(self._hub.wait, self._arrivals))
 
     def _dispatch(self) -> None:
-        """Each request gets a new greenlet, so that none sees what another left in a local."""
+        """As under gunicorn, a greenlet serves one connection, so no other sees its locals."""
         places = Semaphore(self.capacity)
+        while places.acquire() and (turn := self._take()):
+            if resting := self._resting.pop(turn[2], None):
+                self._hub.loop.run_callback(resting.waiter.switch, turn)
+            else:
+                gevent.spawn(self._serve_connection, turn, places)
+            gevent.sleep(0)  # it runs until it waits, so a worker that computes takes no more
 
-        def run(turn: Turn) -> None:
+    def _serve_connection(self, turn: Turn | None, places: Semaphore) -> None:
+        greenlet, waiter = gevent.getcurrent(), Waiter()
+        while turn:
+            connection = turn[2]
             try:
-                self._take_turn(turn, gevent.getcurrent())
+                self._take_turn(turn, greenlet)
             finally:
                 places.release()
+            if connection not in self._connections.open:
+                return
+            waiter.clear()
+            self._resting[connection] = _Resting(monotonic(), waiter)
+            turn = waiter.get()
 
-        while places.acquire() and (turn := self._take()):
-            gevent.spawn(run, turn)
-            gevent.sleep(0)  # it runs until it waits, so a worker that computes takes no more
+    def _end_resting(self, before: float) -> None:
+        """On the hub. The connections stay, but what the app keeps in their locals is freed."""
+        while self._resting:
+            connection, resting = next(iter(self._resting.items()))
+            if resting.since >= before:
+                return
+            del self._resting[connection]
+            resting.waiter.switch(None)
 
     def _work_in_turn(self, lead: Semaphore) -> None:
         while True:
