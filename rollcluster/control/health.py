@@ -1,12 +1,11 @@
 """Judges whether this host is well, by what serves now and not by what was asked for."""
 
-import select
 import socket
-import struct
 import time
 from collections.abc import Iterator, Sequence
 
 from rollcluster.common.activity import Activity
+from rollcluster.common.listen_queue import waiting_at
 from rollcluster.control.snapshot import (
     Cause,
     Crash,
@@ -24,14 +23,12 @@ from rollcluster.master.rollout.machine import Machine
 from rollcluster.master.rollout.slots import Phase, Slot
 from rollcluster.master.shutdown import Shutdown
 from rollcluster.master.statistics import Statistics
-from rollcluster.wire.channel import wait_for
 from rollcluster.wire.messages import WEB
 
 NOTABLE = 5.0  # seconds after which a start, a silence or a full set of threads is a problem
 SLOW_QUEUE = 1.0
 _ONE_EVENT = 2.0  # crashes or timeouts this close together, as in an OOM kill, are no problem yet
 _REQUESTS_SHOWN = 50
-_TCP_INFO = struct.Struct("24xI")  # on a listener, tcpi_unacked is the length of its queue
 
 
 class Health:
@@ -110,7 +107,7 @@ class Health:
         return pools
 
     def backlog(self) -> int:
-        return sum(_waiting_at(each) for each in self._listeners if each.fileno() >= 0)
+        return sum(waiting_at(each) for each in self._listeners if each.fileno() >= 0)
 
     def _state(self, problems: Sequence[str]) -> State:
         machine, release = self._machine, self._releases.current
@@ -227,13 +224,6 @@ def running_requests(activity: Activity) -> tuple[RequestStatus, ...]:
         )
         for each in sorted(activity.running, key=lambda each: each.is_stream)[:_REQUESTS_SHOWN]
     )
-
-
-def _waiting_at(listener: socket.socket) -> int:
-    if listener.family == socket.AF_UNIX:  # it only tells whether there is one
-        return 1 if wait_for(listener.fileno(), select.POLLIN, 0) else 0
-    info = listener.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-    return int(_TCP_INFO.unpack(info)[0])
 
 
 def _has_all_threads_held(activity: Activity) -> bool:

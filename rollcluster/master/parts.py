@@ -80,6 +80,7 @@ class Master:
             children=self.children,
             driver=driver,
             log_writer=resources.log_writer,
+            hooks=workers.hooks,
         )
         self.releases = releases = Releases(setup, settings, self.run_hooks, self.make_plan)
         self.supervisor = supervisor = Supervisor(

@@ -135,9 +135,9 @@ class Supervisor:
 
     def signal_processes(self, number: int) -> None:
         """Every template and worker that has its handlers in place."""
-        for release in self._releases.with_templates():
-            if release.template:
-                release.template.send_signal(number)
+        templates = {release.template for release in self._releases.with_templates()}
+        for template in filter(None, templates | {self._workers.hooks.lasting}):
+            template.send_signal(number)
         for worker in self._workers:
             worker.send_signal(number)
 
