@@ -283,6 +283,8 @@ class CacheState(Generic[H]):
 
     def shrink(self) -> bool:
         """Evict some of what is over a limit, and may be evicted. Say whether there is more."""
+        if not self._overfull and self.size <= self.max_size:
+            return False
         for _ in range(_REMOVALS_PER_CALL):
             if self._overfull:
                 if _is_overfull(store := self._overfull.pop()):

@@ -99,7 +99,7 @@ def _stalls(sheet):
             with cluster.connect() as worker:
                 worker.connect()
                 worker.sock.settimeout(300)
-                worker.eval(f"bool({code})")
+                worker.eval(f"len([{code}])")
 
         for row, act in {
             "filling": lambda: run("fill()"),

@@ -1,6 +1,7 @@
 """Publishing and subscribing. A message is relayed in order with the changes, and is not stored."""
 
 import asyncio
+import functools
 import queue
 import threading
 import time
@@ -158,23 +159,24 @@ class Subscription:
 
     async def aget(self, timeout: float | None = None) -> TopicMessage | None:
         """Like `get`, but it waits on the event loop."""
-        inbox, woken, loop = self._inbox, asyncio.Event(), asyncio.get_running_loop()
+        if timeout is not None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    return await self.aget()
+            return None
+        inbox, loop = self._inbox, asyncio.get_running_loop()
         if not inbox.is_closed and not process_cache.is_watching(inbox):
             await process_cache.awatch(inbox)
-
-        def wake() -> None:
-            loop.call_soon_threadsafe(woken.set)
-
-        try:
-            async with asyncio.timeout(timeout):
-                while not (message := inbox.take(wake)) and not inbox.is_closed:
-                    await woken.wait()
-                    woken.clear()
-        except TimeoutError:
-            return None
-        finally:
-            inbox.forget(wake)
-        return message
+        while True:
+            woken = loop.create_future()
+            wake = functools.partial(loop.call_soon_threadsafe, _finish, woken)
+            if (message := inbox.take(wake)) or inbox.is_closed:
+                return message
+            try:
+                await woken
+            except asyncio.CancelledError:
+                inbox.forget(wake)
+                raise
 
     def close(self) -> None:
         """Stop collecting messages. Loops over it end after those that have already come."""
@@ -228,6 +230,11 @@ async def asubscribe(topic: str) -> AsyncIterator[Subscription]:
     with Subscription(inbox) as subscription:
         await process_cache.awatch(inbox)
         yield subscription
+
+
+def _finish(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 def _checked(topic: str) -> str:

@@ -1,6 +1,7 @@
 """Takes the requests of all writers from their one queue, and answers them."""
 
 import asyncio
+import functools
 import socket
 import time
 from collections.abc import Callable
@@ -199,19 +200,20 @@ class Requests:
             self._expect_late_stamp()
 
     def _write(self, writer: Writer, ticket: int, write: wire.Write) -> None:
-        def try_again() -> None:
-            self.take_soon()
-            self._decide(writer, ticket, write)
-
         if not (self._fleet and self._stores.is_shared(write.store)):
             try:
                 self._decide(writer, ticket, write)
             except NotYet:
-                self._unfinished.retry(writer, ticket, write, try_again, self._stores.timeout)
+                again = functools.partial(self._decide_later, writer, ticket, write)
+                self._unfinished.retry(writer, ticket, write, again, self._stores.timeout)
         elif self._is_fleet_held:
             self._unfinished.hold(writer, ticket, write)
         else:
             self._fleet.write(Write(self._stores, write, writer, ticket))
+
+    def _decide_later(self, writer: Writer, ticket: int, write: wire.Write) -> None:
+        self.take_soon()  # to settle it
+        self._decide(writer, ticket, write)
 
     def _decide(self, writer: Writer, ticket: int, write: wire.Write) -> None:
         result = self._state.decide(write, writer.pid, time.monotonic())

@@ -67,6 +67,7 @@ class SharedTable:
         self._mask = self._arena.words[memory.HEAD_MASK]
         self._heads = self._arena.words[memory.HEAD_COUNT]
         self._tidied_at = self.version
+        self._has_dead = bool(self._arena.words[_DEAD] and self._lists.first(_DEAD))
         # ARM reorders stores, but not across a release that is followed by an acquire.
         self._fence = threading.Lock()
         self._fence.acquire()
@@ -104,7 +105,7 @@ class SharedTable:
 
     def settle(self, stamps: bytes) -> None:
         """Call this once all that was sent before the copy has been handled."""
-        if not self._lists.first(_DEAD):  # readers would take them for living
+        if not self._has_dead:  # readers would take them for living
             self._fence.release()
             self._fence.acquire()
             self._data[:STAMPS_SIZE] = stamps
@@ -225,6 +226,7 @@ class SharedTable:
             self.stamp_all()
             self._arena.words[head + _CLEARED_AT] = self.version
             self._lists.move_all(head, _DEAD)
+            self._has_dead = True
 
     # Eviction and expiry
 
@@ -308,7 +310,7 @@ class SharedTable:
             else:
                 break
         self._arena.compact(2 * steps, self._move)
-        self._tidied_at = self.version
+        self._tidied_at, self._has_dead = self.version, bool(self._lists.first(_DEAD))
         return self._is_untidy()
 
     def make_space(self, size: int) -> None:
@@ -320,7 +322,7 @@ class SharedTable:
         self._arena.allow_shrinking()
 
     def _is_untidy(self) -> bool:
-        return bool(self._lists.first(_DEAD)) or self._is_crowded() or self._arena.is_wasteful
+        return self._has_dead or self._is_crowded() or self._arena.is_wasteful
 
     def _is_crowded(self) -> bool:
         return self._records > 2 * self._heads and self._heads < memory.MAX_HEADS
