@@ -2,6 +2,8 @@
 
 import select
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rollcluster.common import native
 from rollcluster.engines.wsgi.scheduler import Scheduler
@@ -25,18 +27,23 @@ def relay(scheduler: Scheduler) -> None:
 def _relay_while_blocked(scheduler: Scheduler) -> None:
     arrivals = native.poll()
     arrivals.register(scheduler, select.POLLIN)
-    # A request that computes would otherwise keep the GIL for 5 ms after each of our system calls.
-    usual_interval = sys.getswitchinterval()
-    sys.setswitchinterval(min(usual_interval, _SWITCH_INTERVAL))
-    try:
-        while scheduler.busy_for() > _BLOCKED_AFTER:
-            has_arrivals = arrivals.poll(0 if scheduler.queued else _LONGEST_WAIT * 1000)
-            if scheduler.busy_for() <= _BLOCKED_AFTER:
-                return
-            if has_arrivals:
-                scheduler.collect()
-            # What stays behind is not ours to take, or cannot move, and must not make us spin.
-            if (has_arrivals or scheduler.queued) and not scheduler.pass_on(is_blocked=True):
+    while scheduler.busy_for() > _BLOCKED_AFTER:
+        has_arrivals = arrivals.poll(0 if scheduler.queued else _LONGEST_WAIT * 1000)
+        if (has_arrivals or scheduler.queued) and scheduler.busy_for() > _BLOCKED_AFTER:
+            with _prompt_gil():
+                if has_arrivals:
+                    scheduler.collect()
+                has_passed = scheduler.pass_on(is_blocked=True)
+            if not has_passed:  # what is there is not ours to take, or cannot move
                 native.sleep(_LOOK_EVERY)
+
+
+@contextmanager
+def _prompt_gil() -> Iterator[None]:
+    """A request that computes would otherwise keep it for 5 ms after each of our system calls."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, _SWITCH_INTERVAL))
+    try:
+        yield
     finally:
-        sys.setswitchinterval(usual_interval)
+        sys.setswitchinterval(usual)
