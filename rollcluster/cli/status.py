@@ -99,6 +99,8 @@ def _releases(status: Json) -> str:
         if rollback["kept_until"]:
             line += f", kept in memory for {age(rollback['kept_until'] - status['time'])} more"
         lines.append(line)
+    if earlier := rollback.get("earlier"):
+        lines.append(f"earlier:   {', '.join(map(_short_name, earlier))}")
     return "\n".join(map(one_line, lines))
 
 

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from argparse import ArgumentParser, Namespace
+from urllib.parse import quote
 
 from rollcluster.cli.client import TIMEOUT, Client, add_address
 from rollcluster.errors import AppError, NotRunning, RollclusterError
@@ -23,6 +24,7 @@ def reload(parser: ArgumentParser, words: list[str]) -> None:
 
 
 def rollback(parser: ArgumentParser, words: list[str]) -> None:
+    parser.add_argument("--to", metavar="RELEASE", help="an earlier one, as status names it")
     _roll("rollback", _parse_rollout(parser, words, for_fleets=True))
 
 
@@ -87,7 +89,7 @@ def _parse_rollout(parser: ArgumentParser, words: list[str], *, for_fleets: bool
     parser.add_argument("--no-wait", action="store_true", help="return once it is requested")
     if for_fleets:
         parser.add_argument("--all", action="store_true", help="every host, one at a time")
-    return parser.parse_args(words, Namespace(all=False))
+    return parser.parse_args(words, Namespace(all=False, to=None))
 
 
 def _roll(kind: str, options: Namespace) -> None:
@@ -96,7 +98,8 @@ def _roll(kind: str, options: Namespace) -> None:
             print(printable(text), flush=True)
 
     client, scope = Client(options), f"all={options.all}"
-    rollout, shown = client.post(f"/{kind}?{scope}"), 0
+    to = f"&to={quote(options.to, safe='', errors='replace')}" if options.to else ""
+    rollout, shown = client.post(f"/{kind}?{scope}{to}"), 0
     if rollout["state"] == "queued":
         say(f"generation {rollout['generation']} waits for the reload in progress")
     while True:

@@ -173,7 +173,7 @@ class ControlApi:
         async with self._beginning:
             record = history.recall(once) if once else None
             if record is None:
-                record = await self._begin(kind, _is_set(request, "all"))
+                record = await self._begin(kind, request)
                 if once:
                     history.remember(once, record)
         if _is_set(request, "wait"):
@@ -181,13 +181,14 @@ class ControlApi:
         return _json(record.describe(), status_of(record))
 
     async def _begin(
-        self, kind: Literal["reload", "rollback", "restart"], everywhere: bool
+        self, kind: Literal["reload", "rollback", "restart"], request: Request
     ) -> RolloutRecord:
         if kind == "restart":
             return self._service.restart()
-        if everywhere:
-            return await self._require_fleet().roll_all(kind)
-        return self._service.reload() if kind == "reload" else await self._service.rollback()
+        to = request.query_params.get("to") if kind == "rollback" else None
+        if _is_set(request, "all"):
+            return await self._require_fleet().roll_all(kind, to)
+        return self._service.reload() if kind == "reload" else await self._service.rollback(to)
 
     async def _rollout(self, request: Request) -> Response:
         record = self._history_for(request).get(request.path_params["generation"])

@@ -10,7 +10,9 @@ from collections.abc import Mapping
 from rollcluster.control.snapshot import HostHealth
 
 
-def staying(hosts: Mapping[str, HostHealth]) -> set[str]:
+def staying(hosts: Mapping[str, HostHealth], to: str | None = None) -> set[str]:
+    if to:
+        return {name for name, host in hosts.items() if host.release and host.release.is_named(to)}
     changed = [(host.last_change, host) for host in hosts.values() if host.last_change]
     if not changed:
         return set()

@@ -8,7 +8,7 @@ import msgspec
 from rollcluster.common.background import spawn
 from rollcluster.control.access import Access
 from rollcluster.control.health import Health, running_requests
-from rollcluster.control.snapshot import HostHealth, RollbackStatus, WorkerStacks
+from rollcluster.control.snapshot import HostHealth, WorkerStacks
 from rollcluster.errors import ConfigError, NotRunning
 from rollcluster.master.history import RolloutRecord
 from rollcluster.master.ipc import Handlers
@@ -56,12 +56,9 @@ class ControlService:
     def reload(self) -> RolloutRecord:
         return self._supervisor.reload()
 
-    async def rollback(self) -> RolloutRecord:
+    async def rollback(self, to: str | None) -> RolloutRecord:
         """Raises ConfigError with the reason if it is not possible."""
-        return await self._supervisor.rollback()
-
-    async def rollback_status(self) -> RollbackStatus:
-        return await self._releases.rollback_status()
+        return await self._supervisor.rollback(to)
 
     def restart(self) -> RolloutRecord:
         if self._shutdown.is_requested:

@@ -4,6 +4,7 @@ Moments are seconds since the epoch, durations are seconds, and sizes are bytes.
 tracebacks, paths and revisions come from the app or its clients: show them as text.
 """
 
+import re
 from typing import Literal
 
 from msgspec import Struct
@@ -33,6 +34,14 @@ class Identity(Struct, frozen=True):
     directory: str  # with its symlinks resolved
     revision: str | None = None  # ROLLCLUSTER_RELEASE, the REVISION file, or the git commit
 
+    @property
+    def name(self) -> str:
+        return self.revision or self.directory.rpartition("/")[2]
+
+    def is_named(self, name: str) -> bool:
+        """A commit may be shortened, as status shows it."""
+        return name in (self.name, re.sub(r"^([0-9a-f]{12})[0-9a-f]{28,}", r"\1", self.name))
+
     def __str__(self) -> str:
         return f"{self.revision} in {self.directory}" if self.revision else self.directory
 
@@ -44,6 +53,7 @@ class RollbackStatus(Struct, frozen=True, kw_only=True):
     generation: int | None = None  # as which it last served
     kept_until: float | None = None  # while its template is kept
     refusal: str | None = None  # why it is not possible
+    earlier: tuple[Identity, ...] = ()  # those before it that `--to` can name, newest first
 
 
 class PoolStatus(Struct, frozen=True, kw_only=True):

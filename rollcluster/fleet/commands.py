@@ -69,7 +69,7 @@ class FleetCommands:
             for name, host in hosts.items()
         )
 
-    async def roll_all(self, kind: wire.RollKind) -> RolloutRecord:
+    async def roll_all(self, kind: wire.RollKind, to: str | None) -> RolloutRecord:
         lease = FleetLease(
             self._cache, "reload", self._bus.id, self._service.settings.cluster_lease
         )
@@ -84,7 +84,7 @@ class FleetCommands:
             record.set_host(beat.node.name, "waiting")
         for name in self._lost_hosts():
             record.skip_host(name)
-        spawn(self._roll(kind, hosts, record, lease))
+        spawn(self._roll(kind, to, hosts, record, lease))
         return record
 
     async def reset_all(self) -> dict[str, str]:
@@ -130,6 +130,7 @@ class FleetCommands:
     async def _roll(
         self,
         kind: wire.RollKind,
+        to: str | None,
         hosts: dict[str, wire.Heartbeat],
         record: RolloutRecord,
         lease: FleetLease,
@@ -137,7 +138,7 @@ class FleetCommands:
         """A reload stops at the first failure. A rollback saves as many hosts as it can."""
         failure, has_stopped = None, False
         healths = {id: beat.health for id, beat in hosts.items()}
-        stay = staying(healths) if kind == "rollback" else set()
+        stay = staying(healths, to) if kind == "rollback" else set()
         async with lease.kept():
             for number, (id, beat) in enumerate(hosts.items()):
                 name = beat.node.name
@@ -152,7 +153,7 @@ class FleetCommands:
                     record.set_host(name, _PRESENT[kind])
                     record.note(f"waiting for {name}")
                     self._membership.beat_soon()
-                    done = await self._ask(id, wire.Roll(next(self._ids), kind))
+                    done = await self._ask(id, wire.Roll(next(self._ids), kind, to))
                     outcome = "reloaded" if kind == "reload" else f"rolled back to {done.release}"
                     if done.error:
                         outcome, has_stopped = f"failed: {done.error}", kind == "reload"
@@ -213,7 +214,9 @@ class FleetCommands:
                 self._abandoned = self.leading()
                 service.reset()
                 return wire.Done(order.id)
-            record = service.reload() if order.kind == "reload" else await service.rollback()
+            record = (
+                service.reload() if order.kind == "reload" else await service.rollback(order.to)
+            )
         except RollclusterError as error:
             return wire.Done(order.id, str(error))
         except Exception:

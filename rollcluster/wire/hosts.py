@@ -47,6 +47,7 @@ RollKind = Literal["reload", "rollback"]
 class Roll(Message):
     id: int
     kind: RollKind
+    to: str | None = None  # for a rollback: a release's name
 
 
 class Reset(Message):

@@ -263,7 +263,11 @@ def test_someone_who_comes_late_learns_what_failed_and_goes_back(site, browser, 
     site.note("go")
     hung.result()
     cluster.reload()
+    deploy("worse")
+    cluster.reload()
     assert cluster.try_restart()["state"] == "complete"
+    refused = site.cli("rollback", "--to=best", cwd="current")
+    assert "there are bad, good" in refused.stderr
 
     with dashboard(browser, cluster, **phone) as page:
         incidents = page.locator("#incidents article")
@@ -273,6 +277,8 @@ def test_someone_who_comes_late_learns_what_failed_and_goes_back(site, browser, 
         assert "secret" not in page.content()
         assert button(page, "Roll back").bounding_box()["height"] >= 44
         button(page, "Roll back").press("Enter")
+        expect(page.get_by_role("dialog")).to_contain_text(re.compile("to bad.*\n.*had .*errors"))
+        page.get_by_label("Return to").select_option("good")
         expect(page.get_by_role("dialog")).to_contain_text("Roll back to good")
         button(page, "Yes, roll back").press("Enter")
         expect(page.locator("#outcome")).to_contain_text("completegood")
@@ -281,7 +287,7 @@ def test_someone_who_comes_late_learns_what_failed_and_goes_back(site, browser, 
             expect_verdict(page, "good", "Serving now, after 2 incidents", "was rolled back")
         assert traffic.versions() == {"good"}
         expect(errors).to_contain_text(re.compile(f"ended.*{CLOCK}.*on bad"))
-        expect(page.locator("#release")).to_contain_text(re.compile("Previousbad.*had .*errors"))
+        expect(page.locator("#release")).to_contain_text(re.compile("Earlierbad had .*errors"))
 
         button(page, "Reset").click()
         expect(page.locator("#outcome")).to_contain_text("was reset")

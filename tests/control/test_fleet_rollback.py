@@ -26,3 +26,8 @@ def host(code, previous=None, time=0, was_rollback=False):
 )
 def test_no_host_goes_a_release_too_far(a, b, expected):
     assert staying({"a": a, "b": b}) == set(expected)
+
+
+def test_hosts_that_serve_the_named_release_stay():
+    commits = {name: HostHealth(state="serving", release=Identity("/", name * 40)) for name in "ab"}
+    assert staying(commits, to="b" * 12) == {"b"}

@@ -21,6 +21,7 @@ export function listenForActions(refreshNow) {
   // A quick rollout can end between the two clicks of a double click, which frees the button.
   const onClick = (id, act) => byId(id).addEventListener("click", event =>
     event.detail > 1 || isOff(event.target) || act(event));
+  byId("target").addEventListener("change", () => show(byId("question"), question()));
   byId("all").addEventListener("change", draw);
   onClick("reload", () => send(newRequest("reload")));
   onClick("reset", () => send(newRequest("reload-reset")));
@@ -72,8 +73,15 @@ const isOff = button => button.getAttribute("aria-disabled") === "true";
 const isFleetWide = () => Boolean(live.fleet) && byId("all").checked;
 
 function rollbackRefusal() {
-  if (!isFleetWide()) return live.rollback.refusal;
-  return live.fleet.rollback.some(host => host.returns_to) ? null : "No host has a previous release";
+  return targets().length > 0 ? null : live.rollback.refusal ?? "No host has a previous release";
+}
+
+// What a rollback can return to. The previous release needs no name, and differs between hosts.
+function targets() {
+  const {release, refusal, earlier} = live.rollback;
+  const hasPrevious = isFleetWide() ? live.fleet.rollback.some(host => host.returns_to) : !refusal;
+  const named = earlier.map(release => ({name: releaseName(release), release}));
+  return hasPrevious ? [{name: "", release}, ...named] : named;
 }
 
 // The one under way, or else the one that ended last, if that failed or was ours.
@@ -86,10 +94,13 @@ function noteworthy() {
 }
 
 function question() {
-  if (isFleetWide()) return ["Roll back all hosts?", ...live.fleet.rollback.map(moveOf)].join("\n");
-  const {release} = live.rollback, trouble = troubleWith(release, live);
-  const where = live.fleet ? " this host" : "";
-  return `Roll${where} back to ${releaseIdentity(release)}?${trouble && `\nIt had ${trouble} in the last hour.`}`;
+  const target = targets().find(({name}) => name === byId("target").value);
+  if (!target) return null;
+  if (isFleetWide() && !target.name) return ["Roll back all hosts?", ...live.fleet.rollback.map(moveOf)].join("\n");
+  const where = isFleetWide() ? " all hosts" : live.fleet ? " this host" : "";
+  const trouble = troubleWith(target.release, live);
+  return `Roll${where} back to ${releaseIdentity(target.release)}?` +
+    (trouble && `\nIt had ${trouble} in the last hour.`);
 }
 
 function moveOf({host, release, returns_to}) {
@@ -98,6 +109,9 @@ function moveOf({host, release, returns_to}) {
 }
 
 function askToRollBack() {
+  const label = ({name, release}) => name || (isFleetWide() ? "the previous release" : releaseName(release));
+  byId("target").replaceChildren(...targets().map(target => html("option", {value: target.name}, label(target))));
+  byId("choice").hidden = targets().length < 2;
   show(byId("question"), question());
   byId("confirm").showModal();
 }
@@ -105,16 +119,17 @@ function askToRollBack() {
 function newRequest(route) {
   // The master starts one rollout for each key, so a request can safely be sent again.
   const once = crypto.getRandomValues(new Uint32Array(4)).join("-");
-  return {route, once, isFleetWide: isFleetWide(), at: live.time};
+  const to = route === "rollback" ? byId("target").value : "";
+  return {route, once, to, isFleetWide: isFleetWide(), at: live.time};
 }
 
 async function send(request) {
-  const {route, once, isFleetWide, at} = request, name = NAMES[route];
+  const {route, once, to, isFleetWide, at} = request, name = NAMES[route];
   ours = null;
   message = {at, tone: "busy", text: `Asking for a ${name}…`, isWaiting: true};
   draw();
   try {
-    const answer = await api(`${route}?once=${once}&all=${isFleetWide}`, "POST");
+    const answer = await api(`${route}?${new URLSearchParams({once, all: isFleetWide, ...to && {to}})}`, "POST");
     if (route === "reload-reset") {
       message = {at, ...resetOutcome(answer.hosts, at)};
     } else {

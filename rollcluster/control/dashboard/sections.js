@@ -45,13 +45,17 @@ function release(status) {
   if (!release) return null;
   const fact = (name, ...text) => [html("dt", {"data-key": name}, name), html("dd", {"data-key": name}, ...text)];
   const kept = rollback.kept_until && `, kept in memory until ${clock(rollback.kept_until)}`;
-  const trouble = rollback.release && troubleWith(rollback.release, status);
+  const warning = release => {
+    const trouble = troubleWith(release, status);
+    return trouble && badge(` had ${trouble}`, "warn");
+  };
   return section("release", "Release", null, html("dl", {},
     fact("Serving", releaseIdentity(release), `, as generation ${generation}`),
     on_disk && fact("On disk", releaseIdentity(on_disk), " ", badge(on_disk_is, "warn")),
     rollback.refusal ? fact("No rollback", rollback.refusal)
-      : rollback.release && fact("Previous", releaseIdentity(rollback.release), kept, " ",
-        trouble && badge(`had ${trouble}`, "warn")),
+      : rollback.release && fact("Previous", releaseIdentity(rollback.release), kept, warning(rollback.release)),
+    rollback.earlier.length > 0 &&
+      fact("Earlier", rollback.earlier.map(each => html("div", {}, releaseName(each), warning(each)))),
     awaiting_restart.length > 0 && fact("Needs a restart", awaiting_restart.join(", "))));
 }
 

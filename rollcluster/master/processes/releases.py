@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 from rollcluster.common.background import spawn
 from rollcluster.config.cpus import usable_cpus
 from rollcluster.control.snapshot import LastChange, RollbackStatus
+from rollcluster.errors import ConfigError
 from rollcluster.master.history import RolloutRecord
 from rollcluster.master.identity import ReleaseRecord, settings_checksum
 from rollcluster.master.processes.adoption import RunningHooks, RunningRelease
@@ -26,6 +27,8 @@ from rollcluster.wire.template import Imported
 log = logging.getLogger("rollcluster")
 
 _EXIT_WAIT = 1.0
+_EARLIER_KEPT = 5
+_NO_PREVIOUS = "there is no previous release to return to"
 
 
 class Previous(Struct, frozen=True, kw_only=True):
@@ -35,6 +38,7 @@ class Previous(Struct, frozen=True, kw_only=True):
     replaced: float  # since the epoch
     by_rollback: bool
     kept_until: float  # its template is dismissed then
+    earlier: tuple[ReleaseRecord, ...] = ()  # those that served before it, newest first
 
 
 class Releases:
@@ -49,6 +53,7 @@ class Releases:
         self.previous: Previous | None = None
         self.serving: ReleaseRecord | None = None  # `current`, or what served before a restart
         self.kept: Release | None = None  # the previous one, while it has its template
+        self.returning_to: ReleaseRecord | None = None  # in the rollback that was last asked for
         self._coming: Release | None = None
         self._loading: asyncio.Task[None] | None = None
         self._setup = setup
@@ -90,9 +95,8 @@ class Releases:
         """
         if self._coming:
             record.note(f"importing generation {record.generation} again")
-        elif record.kind == "rollback" and self.previous:
-            earlier = self.previous.record
-            self._coming = self._usable_kept() or self._recreate(earlier, record.generation)
+        elif record.kind == "rollback" and (earlier := self.returning_to):
+            self._coming = self._kept_for(earlier) or self._recreate(earlier, record.generation)
             record.set_release(earlier.identity)
             record.note(f"returning to generation {earlier.generation}")
         else:
@@ -109,6 +113,11 @@ class Releases:
         self._setup.children.set_grace(self.settings.graceful_timeout)
         if last and not last.is_same(self.serving):
             self.previous = Previous(
+                earlier=tuple(
+                    each
+                    for each in self._past()
+                    if not each.is_same(self.serving) and not each.is_same(last)
+                )[:_EARLIER_KEPT],
                 record=last,
                 replaced=time.time(),
                 by_rollback=is_rollback,
@@ -146,23 +155,41 @@ class Releases:
             previous_code=previous.record.code,
         )
 
+    def find_past(self, name: str | None) -> ReleaseRecord:
+        """The newest of that name, or else the previous release. Raises ConfigError."""
+        past = self._past()
+        for each in past:
+            if name is None or each.identity.is_named(name):
+                return each
+        if not past:
+            raise ConfigError(f"cannot roll back: {_NO_PREVIOUS}")
+        known = ", ".join(dict.fromkeys(each.identity.name for each in past))
+        raise ConfigError(
+            f"cannot roll back: no earlier release is named {name!r}; there are {known}"
+        )
+
+    async def refusal_of(self, earlier: ReleaseRecord) -> str | None:
+        """Why a rollback to it is not possible."""
+        is_intact = await asyncio.to_thread(earlier.fingerprint.is_intact)
+        if is_intact or self._kept_for(earlier):
+            return None
+        return (
+            f"the files of generation {earlier.generation} in {earlier.identity.directory} "
+            "have been changed or removed, and its template is gone; put them back and "
+            "reload, and from now on set keep_previous or give each release a directory"
+        )
+
     async def rollback_status(self) -> RollbackStatus:
         if (previous := self.previous) is None:
-            return RollbackStatus(refusal="there is no previous release to return to")
-        earlier, kept_until, refusal = previous.record, None, None
-        if self._usable_kept():
-            kept_until = time.time() + previous.kept_until - time.monotonic()
-        elif not await asyncio.to_thread(earlier.fingerprint.is_intact):
-            refusal = (
-                f"the files of generation {earlier.generation} in {earlier.identity.directory} "
-                "have been changed or removed, and its template is gone; put them back and "
-                "reload, and from now on set keep_previous or give each release a directory"
-            )
+            return RollbackStatus(refusal=_NO_PREVIOUS)
+        kept_until = time.time() + previous.kept_until - time.monotonic()
+        named = [each for each in previous.earlier if self.find_past(each.identity.name) is each]
         return RollbackStatus(
-            release=earlier.identity,
-            generation=earlier.generation,
-            kept_until=kept_until,
-            refusal=refusal,
+            release=previous.record.identity,
+            generation=previous.record.generation,
+            kept_until=kept_until if self._kept_for(previous.record) else None,
+            refusal=await self.refusal_of(previous.record),
+            earlier=tuple([each.identity for each in named if not await self.refusal_of(each)]),
         )
 
     def with_templates(self) -> list[Release]:
@@ -175,6 +202,12 @@ class Releases:
             release.dismiss()
         if exits:
             await asyncio.wait(exits, timeout=_EXIT_WAIT)
+
+    def _past(self) -> list[ReleaseRecord]:
+        return [self.previous.record, *self.previous.earlier] if self.previous else []
+
+    def _kept_for(self, earlier: ReleaseRecord) -> Release | None:
+        return self._usable_kept() if self.previous and earlier is self.previous.record else None
 
     def _usable_kept(self) -> Release | None:
         """A restart may have changed the fixed settings, which a template cannot take up."""
@@ -207,8 +240,8 @@ class Releases:
 
     async def _confirm_return(self, release: Release) -> None:
         """A rollback must bring the code that it has named, and not what serves already."""
-        assert self.previous and self.serving  # noqa: PT018
-        earlier = self.previous.record
+        assert self.returning_to and self.serving  # noqa: PT018
+        earlier = self.returning_to
         if not await asyncio.to_thread(earlier.fingerprint.is_intact):
             reason = f"the files in {earlier.identity.directory} changed during the rollback"
             raise ReleaseError(e.Failure(reason, cause="code"))

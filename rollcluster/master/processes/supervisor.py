@@ -72,16 +72,16 @@ class Supervisor:
             record.turn_into_reload()
         return record
 
-    async def rollback(self) -> RolloutRecord:
+    async def rollback(self, to: str | None = None) -> RolloutRecord:
         self._require_no_rollout()
-        previous = self._releases.previous
-        status = await self._releases.rollback_status()
-        if status.refusal:
-            raise ConfigError(f"cannot roll back: {status.refusal}")
+        previous, earlier = self._releases.previous, self._releases.find_past(to)
+        if refusal := await self._releases.refusal_of(earlier):
+            raise ConfigError(f"cannot roll back: {refusal}")
         self._require_no_rollout()
         if previous is not self._releases.previous:
             raise ConfigError("another release has just taken over; see `rollcluster status`")
-        log.info("rollback requested, to %s", status.release)
+        log.info("rollback requested, to %s", earlier.identity)
+        self._releases.returning_to = earlier
         return self._request("rollback")
 
     def begin_restart(self) -> RolloutRecord:
