@@ -2,8 +2,8 @@ import argparse
 import resource
 from importlib import import_module
 
-from scripts.benchmarks import publish
 from scripts.benchmarks.sheet import Sheet
+from scripts.pages import DOCS, with_section
 
 SECTIONS = [
     "reloads", "apps", "soak", "cache", "throughput", "clients", "mixed", "overheads",
@@ -11,11 +11,12 @@ SECTIONS = [
 ]  # fmt: skip
 # The package `apps` holds what the other sections serve.
 MODULES = {"apps": "real_apps"}
+PAGE = DOCS / "benchmarks.md"
 
 parser = argparse.ArgumentParser(prog="scripts/bench")
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
 parser.add_argument("--repeats", type=int, help="in place of each section's own number")
-parser.add_argument("--write", action="store_true", help="update docs/benchmarks.md and its chart")
+parser.add_argument("--write", action="store_true", help="update docs/benchmarks.md")
 options = parser.parse_args()
 for unknown in set(options.sections) - set(SECTIONS):
     parser.error(f"there is no section {unknown!r}")
@@ -27,6 +28,6 @@ for name in options.sections or SECTIONS:
     for _ in range(options.repeats or section.REPEATS):
         section.measure(sheet)
     section.judge(sheet)
-    print(f"\n## {name}\n\n{sheet.markdown()}", flush=True)
+    print(f"\n## {name}\n\n{sheet.targets()}\n{sheet.tables()}", flush=True)
     if options.write:
-        publish.write(name, sheet.markdown())
+        PAGE.write_text(with_section(PAGE, name, sheet.tables()))

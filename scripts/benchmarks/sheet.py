@@ -39,8 +39,11 @@ class Sheet:
         verdict = "met" if _COMPARISONS[comparison](measured, bound) else "**missed**"
         self._targets.append([name, figure(measured), f"{comparison} {figure(bound)}", verdict])
 
-    def markdown(self):
-        tables = [_table(["Target", "Measured", "Bound", "Result"], self._targets)]
+    def targets(self):
+        return _table(["Target", "Measured", "Bound", "Result"], self._targets)
+
+    def tables(self):
+        tables = []
         for title, rows in self._tables.items():
             columns = list(dict.fromkeys(column for row in rows.values() for column in row))
             body = [[name, *(_cell(row.get(c)) for c in columns)] for name, row in rows.items()]

@@ -53,7 +53,6 @@ SHOP = """
     AT_IMPORT = {
         "homes": [each.__module__ for each in STANDARD],
         "finders": [getattr(each, "__name__", type(each).__name__) for each in sys.meta_path],
-        "collector": [gc.isenabled(), gc.get_threshold()],
         "main thread": threading.current_thread() is threading.main_thread(),
     }
     ticker = threading.Thread(target=time.sleep, args=[999], daemon=True)
@@ -115,6 +114,7 @@ SHOP = """
             "own": [*DRAWN, questions.getsockname()[1], scratch.name, helper.pid],
             "alike": {
                 **AT_IMPORT,
+                "collector": [gc.isenabled(), gc.get_threshold()],
                 "imported here": PID == os.getpid(),
                 "thread lives": ticker.is_alive(),
                 "helper lives": helper.poll() is None,
