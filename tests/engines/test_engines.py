@@ -357,7 +357,8 @@ def test_a_second_interrupt_hurries(site, interface, background):
 @pytest.mark.parametrize("trusted", [True, False])
 @pytest.mark.parametrize(("bind", "peer"), [("127.0.0.1:0", "127.0.0.1"), ("unix:app.sock", "")])
 def test_forwarded_headers_count_only_from_trusted_proxies(site, interface, trusted, bind, peer):
-    allowed = "127.0.0.1,unix,10.0.0.0/8" if trusted else "10.0.0.0/8"
+    allowed = "127.0.0.1,10.0.0.0/8" if trusted else "10.0.0.0/8"
+    trusted = trusted or not peer  # as under gunicorn, a unix socket's peer always is
     cluster = site.run(interface, f"--forwarded-allow-ips={allowed}", bind=bind)
     headers = {
         "X-Forwarded-For": "198.51.100.1, 203.0.113.7, 10.1.2.3",
