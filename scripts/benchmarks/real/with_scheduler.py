@@ -9,7 +9,7 @@ from apscheduler.schedulers.asyncio import AsyncIOScheduler
 from fastapi import FastAPI
 from filelock import FileLock, Timeout
 
-election, summary = FileLock("scheduler.lock"), Path("runs.txt")
+summary = Path("runs.txt")
 
 
 async def record(database):
@@ -21,6 +21,7 @@ async def record(database):
 
 @asynccontextmanager
 async def lifespan(app):
+    election = FileLock("scheduler.lock")
     with suppress(Timeout):
         election.acquire(blocking=False)
     if not election.is_locked:
