@@ -121,6 +121,23 @@ def test_a_held_request_shows_in_top_stack_and_the_metrics(site, interface, back
     held.result(), waiting.result()
 
 
+def test_streams_and_failing_paths_are_named_on_either_interface(site, interface):
+    site.deploy(1, HOLD)
+    cluster = site.run(interface, *["--threads=2"] * (interface == "wsgi"), workers=1)
+    with cluster.connect() as stream:
+        stream.request("GET", "/stream")
+        stream.getresponse()
+        for _ in range(3):
+            cluster.request("/fail?token=secret")
+        until(lambda: cluster.status()["incidents"])
+        until(lambda: [each["is_stream"] for each in cluster.workers()[0]["running"]] == [True])
+        assert "GET /stream (a stream)" in site.cli("top").stdout
+    report = site.cli("status").stdout
+    assert re.search(
+        r"^incident: +3 of .*, release site\n +3 +GET /fail \(last: .*web 0", report, re.M
+    )
+
+
 def test_top_on_a_terminal_marks_old_figures_and_leaves_it_as_it_was(site):
     cluster = site.run("wsgi", workers=1)
     keyboard, terminal = pty.openpty()

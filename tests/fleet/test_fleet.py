@@ -309,6 +309,7 @@ def test_a_restart_in_place_loses_no_shared_call_and_never_doubles_the_singleton
     until(lambda: other_hosts(b) == [("a", "serving", False)])
 
 
+@pytest.mark.thorough
 def test_calls_between_hosts_outlast_the_restart_of_either(site):
     fleet = Fleet(site)
     code = "def status(path): return rollcluster.call('jobs.echo', 200)"

@@ -195,6 +195,17 @@ def test_running_and_waiting_task_calls_happen_once_and_hold_up_no_request(site,
     assert sorted(map(int, site.notes("ran"))) == [*range(20), 100, 101]
 
 
+@pytest.mark.thorough
+def test_a_stream_does_not_hold_up_workers_that_must_drain(site, interface):
+    (site.path / "path").mkdir()
+    cluster = site.run(interface, "--graceful-timeout=600", workers=1, env={"PYTHONPATH": "path"})
+    with cluster.connect() as stream:
+        stream.request("GET", "/stream?stubborn=1")
+        stream.getresponse()
+        site.write("path/sitecustomize.py", ANOTHER_WIRE)
+        assert "draining the workers" in restart(site)
+
+
 def test_a_restart_as_pid_1_keeps_systemd_informed(site):
     site.deploy()
     namespace = "unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from tests.support.fleet import Fleet, wait_until_met
 from tests.support.site import free_port, is_alive, until
 from tests.support.traffic import Traffic
 
@@ -85,6 +86,21 @@ def test_a_failure_at_each_step(site, sabotaged):
     assert entries == [1, len(traffic.answers)]
 
 
+@pytest.mark.thorough
+def test_a_host_whose_exec_fails_returns_to_its_fleet(site, sabotaged):
+    fleet = Fleet(site)
+    a, b = fleet.host("a", code=COUNTING, env=sabotaged), fleet.host("b")
+    wait_until_met(a, b)
+    with Traffic(a.port, busy=0) as traffic:
+        for step in "os:execve", "rollcluster.master.parts:IpcServer":
+            fail_at(site, step)
+            assert "sabotage" in a.try_restart()["reason"]
+            wait_until_met(a, b)
+    assert not traffic.failures
+    assert b.eval("cache_sync.incr('count', 0)") == len(traffic.answers)
+
+
+@pytest.mark.thorough
 def test_a_stop_ends_a_master_that_keeps_failing(site, sabotaged):
     cluster = site.run("wsgi", "--graceful-timeout=1", workers=1, env=sabotaged)
     fail_at(site, IN_THE_NEW_MASTER[0], times=1000)

@@ -78,3 +78,28 @@ def test_its_files_open_after_a_stop(site, old):
     shutil.rmtree(old.installed)
     assert site.run("asgi", *FLAGS, workers=1).eval(READ) == WHOLE
     assert "from before" in site.cli("logs").stdout
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("way", ["gunicorn's file", "start()"])
+def test_other_ways_of_starting_restart_too(site, way):
+    released.unpack("0.2.0", installed := site.base / "installed")
+    site.env["PYTHONPATH"] = str(installed)
+    site.write("rollcluster.toml", "[services.jobs]\nmodule = 'jobs'\nworkers = 1")
+    site.deploy(1, "def status(path): return rollcluster.call('jobs.echo', 200)")
+    if way == "start()":
+        keywords = "port=0, workers=1, preload='never', max_memory='1GB'"
+        cluster = site.script(
+            f"import probe, rollcluster as r; r.start(probe.create_wsgi, {keywords})"
+        )
+    else:
+        site.write("gunicorn.conf.py", "threads = 2\nraw_env = ['A=1']")
+        flags = "-c", "gunicorn.conf.py", "--access-logfile=access.log", "--max-requests-jitter=5"
+        cluster = site.run("wsgi", *flags, "--pid=app.pid", workers=1)
+    with Traffic(cluster.port, busy=0) as traffic:
+        shutil.rmtree(installed)
+        outcome = cluster.try_restart()
+        assert outcome["state"] == "complete", outcome
+        traffic.wait_for()
+    traffic.assert_lossless(site)
+    assert cluster.status()["awaiting_restart"] == []

@@ -8,11 +8,12 @@ const KINDS = {errors: "Errors", timeouts: "Timeouts", crashes: "Crashes", overl
 const CAUSES_LISTED = 5;
 const SUSPECT_SECONDS = 900;
 
-// Those that go on come first, and then the newest.
+// Those that go on come first, in the order in which they began, and then the newest.
 export function allIncidents({incidents, fleet}) {
   const elsewhere = (fleet?.hosts ?? []).flatMap(({name, state, health}) => health.incidents.map(incident =>
     ({...incident, host: name, isStale: ["lost", "unknown"].includes(state)})));
-  return [...incidents, ...elsewhere].sort((a, b) => (b.end === null) - (a.end === null) || b.start - a.start);
+  const all = [...incidents, ...elsewhere].sort((a, b) => a.start - b.start);
+  return [...all.filter(({end}) => end === null), ...all.filter(({end}) => end !== null).reverse()];
 }
 
 export function incidentEntry(incident, status) {
@@ -21,7 +22,8 @@ export function incidentEntry(incident, status) {
   return html("article", {"data-key": `${host} ${kind} ${start}`},
     html("div", {class: "facts"},
       html("b", {}, KINDS[kind], host && ` on ${host}`),
-      end !== null ? badge("ended") : isStale ? badge("not known to have ended", "warn") : badge("ongoing", "bad"),
+      end !== null ? badge("ended") : isStale ? badge("not known to have ended", "warn")
+        : incident.latest === start ? badge("recent", "warn") : badge("ongoing", "bad"),
       html("span", {}, summary)),
     html("p", {}, period(incident, status.time), releases.length > 0 && ", on ",
       releases.flatMap((release, i) =>
