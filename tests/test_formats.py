@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from rollcluster.wire import messages
-from tests.formats import FORMATS, breaks, describe
+from tests.formats import FORMATS, breaks, describe, values_of
 
 RECORDS = {
     file.stem: json.loads(file.read_text())
@@ -32,6 +32,7 @@ def faults(name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_version_means_one_shape(name):
+    assert all(map(values_of, FORMATS[name].parts)), "a part has moved; correct FORMATS"
     advice = (
         f"raise {FORMATS[name].version}, unless that has been done since the last release, "
         "and run `python -m tests.formats NEXT_RELEASE`"

@@ -198,7 +198,7 @@ def _incidents(status: Json) -> str:
         releases = " and ".join(map(_short_name, incident["releases"])) or "-"
         lines.append(f"incident:  {incident['summary']}{where}, {when}, release {releases}")
         for cause in sorted(incident["causes"], key=lambda cause: -cause["count"])[:_CAUSES]:
-            release = len(incident["releases"]) > 1 and _short_name(cause["release"])
+            release = _short_name(cause["release"]) if len(incident["releases"]) > 1 else None
             last = ", ".join(filter(None, [clock(cause["latest"]), cause["worker"], release]))
             lines.append(f"{cause['count']:>9}  {cause['text']} (last: {last})")
     return "\n".join(map(one_line, lines))

@@ -31,7 +31,7 @@ FORMATS = {
     ),
     "the cache's protocol": Format("wire.cache:PROTOCOL", ("wire.cache", "cache.memory")),
     "the cache's layout": Format(
-        "cache.server.server:LAYOUT", ("cache.server.handover", "cache.memory")
+        "cache.server.server:LAYOUT", ("cache.server.server:CacheHandover", "cache.memory")
     ),
     "the cache file": Format("cache.server.log:FORMAT_VERSION", ("cache.server.log",), True),
     "a fleet's log": Format(
@@ -56,13 +56,13 @@ def describe():
     for name, each in FORMATS.items():
         shape = {}
         for part in each.parts:
-            for label, value in _values(part).items():
+            for label, value in values_of(part).items():
                 if isinstance(value, type):
                     with suppress(TypeError):  # one that cannot be decoded is never sent
                         _name(types.type_info(value), shape)
                 else:
                     shape[label] = value.format if isinstance(value, struct.Struct) else value
-        for version in _values(each.version).values():
+        for version in values_of(each.version).values():
             described[name] = {"version": version, "shape": dict(sorted(shape.items()))}
     return described
 
@@ -82,7 +82,7 @@ def breaks(before, now, may_grow):
     ]
 
 
-def _values(part):
+def values_of(part):
     path, _, name = f"rollcluster.{part}".partition(":")
     if not find_spec(path):
         return {}
