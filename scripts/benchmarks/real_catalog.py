@@ -60,6 +60,14 @@ def _allauth(visitor):
     return [(visitor.get("/"), visitor.get(f"/fail/{number}")) for number in range(ROUNDS)]
 
 
+def _superset(visitor):
+    account = {"username": USER, "password": PASSWORD, "provider": "db"}
+    token = visitor.post_json("/api/v1/security/login", account)["access_token"]
+    headers = {"Authorization": f"Bearer {token}"}
+    pages = (visitor.get("/api/v1/dashboard/", headers=headers) for _ in range(ROUNDS))
+    return [(json.loads(page)["result"], "csrf" in visitor.get("/login/")) for page in pages]
+
+
 def _datasette(visitor):
     return [visitor.get("/data/items.json?_shape=array") for _ in range(ROUNDS)]
 
@@ -175,6 +183,25 @@ APPS = {
         ("env -u DJANGO_SETTINGS_MODULE django-admin startproject mysite .", *_DJANGO_SETUP),
         _ADMIN | {"DJANGO_SETTINGS_MODULE": "allauth_settings"},
         reports=True,
+    ),
+    "Superset, on gevent": App(
+        "superset",
+        "apache-superset gevent rich cachetools flask-caching<2.4",  # 6.1 needs the last three
+        "gunicorn",
+        "superset.app:create_app()",
+        _superset,
+        (
+            "superset db upgrade",
+            f"superset fab create-admin --username {USER} --password '{PASSWORD}' "
+            "--firstname A --lastname Visitor --email visitor@example.com",
+            "superset init",
+        ),
+        {
+            "SUPERSET_CONFIG_PATH": "superset_config.py",
+            # The line from its docs, but for the address, the number of workers and StatsD.
+            "GUNICORN_CMD_ARGS": "-k gevent --worker-connections 1000 --timeout 120 "
+            "--limit-request-line 0 --limit-request-field_size 0",
+        },
     ),
     "Datasette": App(
         "datasette", "datasette", "uvicorn", "with_datasette:app", _datasette, (_DATABASE,)
