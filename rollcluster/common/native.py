@@ -1,32 +1,41 @@
 """The system's own threads, locks and waits, as they were before any app could patch them.
 
 gevent's `patch_all` turns threads into greenlets and removes `epoll`. What must go on while the
-app's hub is blocked uses these instead, so this module is imported before any of the app's.
+app's hub is blocked uses these instead.
 """
 
-import _thread
+import importlib
 import os
 import select
 import socket
 import sys
 import threading
-import time
+from _thread import LockType
 from collections.abc import Callable
+from typing import Any
 
-Lock = _thread.allocate_lock
-RLock = type(threading.RLock())
-Socket = socket.socket
-close = os.close
-get_ident = _thread.get_ident
-poll = select.poll
-sleep = time.sleep
-waitpid = os.waitpid
+
+def _original(module: str, name: str) -> Any:
+    """A script may patch before it imports us."""
+    if monkey := sys.modules.get("gevent.monkey"):
+        return monkey.get_original(module, name)
+    return getattr(importlib.import_module(module), name)
+
+
+Lock: "Callable[[], LockType]" = _original("_thread", "allocate_lock")
+RLock: "Callable[[], threading.RLock]" = _original("_thread", "RLock")
+Socket: "type[socket.socket]" = _original("socket", "socket")
+close: Callable[[int], None] = _original("os", "close")
+get_ident: Callable[[], int] = _original("_thread", "get_ident")
+poll: "Callable[[], select.poll]" = _original("select", "poll")
+sleep: Callable[[float], None] = _original("time", "sleep")
+waitpid: Callable[[int, int], tuple[int, int]] = _original("os", "waitpid")
 if sys.platform == "linux":
-    epoll = select.epoll
+    epoll: "Callable[[], select.epoll]" = _original("select", "epoll")
 
-_fork = os.fork
+_fork: Callable[[], int] = _original("os", "fork")
+_start_thread = _original("_thread", "start_new_thread")
 _main_thread = get_ident()
-_start_thread = _thread.start_new_thread
 
 
 class Thread:
@@ -49,6 +58,26 @@ class Thread:
             run()
         finally:
             self._running.release()
+
+
+class Event:
+    """Works between real threads. While the main one waits, the app's greenlets still run."""
+
+    def __init__(self) -> None:
+        self._fd = os.eventfd(0, os.EFD_CLOEXEC)
+        self._is_set = False
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def set(self) -> None:
+        self._is_set = True
+        os.eventfd_write(self._fd, 1)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        poller = select.poll() if get_ident() == _main_thread else poll()
+        poller.register(self._fd, select.POLLIN)
+        return bool(poller.poll(None if timeout is None else timeout * 1000))
 
 
 def main_thread() -> int:

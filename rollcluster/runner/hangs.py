@@ -51,25 +51,24 @@ class Watchdog:
         self._looked = self._cpu_seconds = 0.0
         self._thawed = -math.inf
         self._thread: native.Thread | None = None
-        self._watching = native.Lock()  # held from `start` until `stop`
+        self._stopped = native.Event()
         signal.signal(TIMEOUT_SIGNAL, self._interrupt)
 
     def start(self) -> None:
         if self._timeout:
             self._looked, self._cpu_seconds = time.monotonic(), time.process_time()
-            self._watching.acquire()
             self._thread = native.Thread(self._watch)
 
     def stop(self) -> None:
         if thread := self._thread:
             self._thread = None
-            self._watching.release()
+            self._stopped.set()
             thread.join()
         self._reported.clear()
 
     def _watch(self) -> None:
         blocker, deadline = None, math.inf
-        while not self._watching.acquire(timeout=_LOOK_EVERY):
+        while not self._stopped.wait(_LOOK_EVERY):
             stalls = self._stalls()
             if self._was_frozen_lately():
                 continue

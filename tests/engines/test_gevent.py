@@ -206,6 +206,41 @@ def test_an_app_may_patch_by_itself(site, interface, flags):
     assert cluster.stop() == 0
 
 
+def test_a_view_may_patch_while_the_worker_serves(site):
+    cluster = site.run("wsgi", workers=1)
+    cluster.eval("__import__('gevent.monkey').monkey.patch_all()")
+    with Traffic(cluster.port) as traffic:
+        cluster.reload()
+    traffic.assert_lossless(site)
+
+
+def test_a_script_may_patch_and_its_singletons_and_tasks_work(site):
+    site.deploy()
+    site.write("work.py", "import rollcluster\n@rollcluster.task\ndef double(n): return 2 * n")
+    cluster = site.script(
+        PATCH
+        + """
+import probe, rollcluster, time
+from notes import note
+
+@rollcluster.singleton
+def clock():
+    note("singleton")
+    while not rollcluster.worker.draining:
+        time.sleep(0.05)
+
+services = {"jobs": {"module": "work", "workers": 1}}
+rollcluster.start(probe.create_wsgi, port=0, workers=1, engine="gevent", services=services)
+"""
+    )
+    for count in 1, 2:
+        assert cluster.eval("rollcluster.call('jobs.double', 21)") == 42
+        until(lambda count=count: len(site.notes("singleton")) == count)
+        cluster.reload()
+    assert cluster.stop() == 0
+    assert "Traceback" not in cluster.log
+
+
 def test_without_gevent_the_error_says_how_to_get_it(site):
     site.deploy()
     site.write("hidden/sitecustomize.py", "import sys; sys.modules['gevent'] = None")

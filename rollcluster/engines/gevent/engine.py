@@ -20,7 +20,6 @@ from typing import Any, NamedTuple
 
 import gevent
 import gevent.socket
-from gevent.event import Event
 from gevent.hub import Waiter
 from gevent.lock import Semaphore
 
@@ -49,7 +48,6 @@ class GeventEngine(WsgiEngine):
             self.capacity = self.settings.worker_connections or sys.maxsize
         self._hub = gevent.get_hub()
         self._arrivals = self._hub.loop.io(self._scheduler.fileno(), 1)
-        self._stopped = Event()
         self._resting: OrderedDict[HttpConnection, _Resting] = OrderedDict()  # the oldest first
 
     def call_for_app(self, function: Callable[[], None]) -> None:
@@ -73,7 +71,6 @@ class GeventEngine(WsgiEngine):
 
     def stop(self) -> bool:
         super().stop()
-        self._hub.loop.run_callback_threadsafe(self._stopped.set)
         return self.pulse_due > monotonic() - PULSE
 
     def stalls(self, since: float) -> list[Stall]:

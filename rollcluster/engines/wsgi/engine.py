@@ -96,8 +96,7 @@ class WsgiEngine(HttpEngine):
         self._backlog_ends: Sequence[int] = ()
         self._backlog: StopAcceptor | None = None
         self._counting = native.Lock()
-        self._serving = native.Lock()  # held until `stop`
-        self._serving.acquire()
+        self._stopped = native.Event()
         self._leaving = False
         self._closing = False
         self._next_idle_sweep = self._next_descriptor_search = 0.0
@@ -165,7 +164,7 @@ class WsgiEngine(HttpEngine):
     def announce_drain(self) -> None:
         last_word = monotonic() + min(LAST_WORD, self.settings.graceful_timeout / 2)
         super().announce_drain()
-        while self._websockets and self._serving.locked():
+        while self._websockets and not self._stopped.is_set():
             time.sleep(_CLOSE_EVERY)
             for response, sock in list(self._websockets.items()):
                 if monotonic() > last_word and sock.close_for_restart(
@@ -181,7 +180,7 @@ class WsgiEngine(HttpEngine):
             self._cuts.note(f"cut a connection: {reason}", connection, connection.reader.request)
         self.answer_open_requests()
         self._cuts.flush(at_once=True)
-        self._serving.release()
+        self._stopped.set()
         return native.main_thread() not in list(self._busy.values())
 
     def close_idle(self) -> None:
@@ -264,7 +263,7 @@ class WsgiEngine(HttpEngine):
         ]
         for thread in threads:
             thread.start()
-        self._serving.acquire()
+        self._stopped.wait()
         deadline = monotonic() + _EXIT_WAIT
         for thread in threads:
             thread.join(max(deadline - monotonic(), 0))

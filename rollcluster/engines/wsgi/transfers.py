@@ -42,7 +42,7 @@ _PAUSED_AFTER, _STALLED_AFTER = 0.25, 2.0
 _WORTH_A_FILE = 16 * 1024
 _LINGER, _LONGEST_LINGER = 2.0, 30.0
 _SWEEP_EVERY = 1.0
-_LOOK_EVERY = 0.01  # whether the thread of a stream is needed
+_LOOK_EVERY = 0.01  # one of the waiting streams looks whether its thread is needed
 _MAX_FLUSH = 4 * MB  # in one turn, so that others get theirs
 CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
@@ -114,6 +114,7 @@ class Transfers:
         self._lock = native.RLock()
         self._all: dict[HttpConnection, Transfer] = {}
         self._watched: dict[int, Transfer] = {}
+        self._paced: set[Transfer] = set()  # streams that wait for their clients
         self._spilling: Transfer | None = None  # room is being made for it, so it must stay
         self._memory = self._heads = 0
         self._stopped = False
@@ -145,7 +146,11 @@ class Transfers:
             is_needed = self._is_starved()
             if is_needed and transfer.output.unsent <= STREAM_BUFFER:
                 return
-            wait_for(connection.fd, select.POLLOUT, _LOOK_EVERY)
+            self._paced.add(transfer)
+            try:
+                wait_for(connection.fd, select.POLLOUT, _LOOK_EVERY * len(self._paced))
+            finally:
+                self._paced.discard(transfer)
             with self._lock:
                 self._advance(transfer)
                 if is_needed and monotonic() - transfer.progress >= self._patience:

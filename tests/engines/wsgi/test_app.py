@@ -4,12 +4,16 @@ import contextvars
 import decimal
 import gzip
 import json
+import os
 import socket
+import tempfile
 import time
+from contextlib import ExitStack
 
 import flask
 import flask_sock
 import pytest
+from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect as connect_websocket
 
 from rollcluster.engines.wsgi.front import thread_context
@@ -45,6 +49,44 @@ def test_a_websocket_may_stay_quiet_past_every_timeout(serve, limits, tmp_path, 
     until(lambda: served.engine.activity.requests == 1)
     assert served.engine.activity.errors == 0
     assert "exception" not in caplog.text
+
+
+def test_a_drain_closes_a_websocket_with_1012(serve):
+    app = flask.Flask(__name__)
+    flask_sock.Sock(app).route("/")(lambda websocket: websocket.receive())
+    served = serve(app, graceful_timeout=0.2)
+    with connect_websocket(f"ws://127.0.0.1:{served.address[1]}/", proxy=None) as websocket:
+        served.engine.announce_drain()
+        with pytest.raises(ConnectionClosed) as closed:
+            websocket.recv(10)
+    assert closed.value.rcvd.code == 1012
+
+
+def test_kept_connections_leave_the_app_descriptors_that_select_can_take(site):
+    limit = "resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))"
+    site.deploy(1, f"import resource; {limit}")
+    cluster = site.run("wsgi", workers=1)
+    with ExitStack() as stack:
+        for _ in range(300):
+            stack.enter_context(cluster.connect()).get()
+        assert cluster.eval("os.dup(0)") < 200
+
+
+def test_worker_tmp_dir_serves_where_no_usual_directory_can_be_written(
+    serve, monkeypatch, tmp_path
+):
+    def app(environ, start_response):
+        start_response("200 OK", [])
+        return [os.readlink(f"/proc/self/fd/{environ['wsgi.input'].fileno()}").encode()]
+
+    def directory_used():
+        served = serve(app, worker_tmp_dir=str(tmp_path))
+        return os.path.dirname(served.send(post(bytes(2_000_000))).next().body.decode())
+
+    assert directory_used() == tempfile.gettempdir()
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    monkeypatch.setattr(tempfile, "_candidate_tempdir_list", lambda: ["/proc"])
+    assert directory_used() == str(tmp_path)
 
 
 def test_an_answer_that_breaks_off_is_an_error_and_cannot_pass_for_whole(serve, logged):

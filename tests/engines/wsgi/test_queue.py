@@ -12,6 +12,7 @@ import pytest
 
 from tests.engines.wsgi.raw import Answers, post, request
 from tests.support.site import until
+from tests.support.tls import make_certificate
 
 APART = 0.025  # the kernel notes arrivals only to within 10 ms
 
@@ -183,6 +184,20 @@ def test_past_its_limit_of_requests_a_worker_passes_all_on(serve, threads):
     assert (gate.paths.count("/"), reached) == (3, [True])
     for client in clients:
         client.sock.close()
+
+
+def test_tls_connections_cannot_move_so_each_is_owed_one_of_the_limit(serve, tmp_path):
+    files = {"certfile": str(tmp_path / "cert.pem"), "keyfile": str(tmp_path / "key.pem")}
+    served, reached = serve(gate := Gate(), tls=make_certificate(tmp_path), **files), []
+    served.engine.limit_requests(5, lambda: reached.append(True))
+    idle = [used_connection(served) for _ in range(2)]
+    assert not reached
+    idle.append(served.send())
+    until(lambda: reached)
+    for client in idle:
+        client.sock.sendall(request() * 2)
+        assert [answer.header("connection") for answer in client.all()] == ["close"]
+    assert len(gate.paths) == 5
 
 
 def test_limit_concurrency_counts_requests_in_flight_and_not_idle_connections(serve):
