@@ -30,7 +30,10 @@ async def keep_log_short(cache: SharedCache, stream: Stream, host: str) -> None:
 
 
 async def _compact(cache: SharedCache, stream: Stream) -> None:
-    follower, state = cache.follower, cache.follower.state
+    follower = cache.follower
+    while follower.is_within_message:
+        await asyncio.sleep(0)
+    state = follower.state
     last, written = state.summary.sequence, state.summary.written
     for message in snapshot_messages(state, follower.value, min(BATCH_SIZE, stream.max_size // 4)):
         is_stored = False

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 
@@ -18,6 +19,7 @@ log = logging.getLogger("rollcluster")
 
 _LOADING = "this host is still loading the shared stores"
 _SLICE = 500  # entries between turns of the loop
+_LONGEST_STEPS = 0.005
 
 
 class Follower:
@@ -25,6 +27,7 @@ class Follower:
         self.state = SharedState(self._apply, wire.Summary())
         self.problem: str | None = _LOADING  # why it is not following
         self.progress = 0  # rises while a load gets on
+        self.is_within_message = False  # then the state is halfway from one to the next
         self._stream = stream
         self._stores = stores
         self._identity: str | None = None  # of the stream in which the state's sequences count
@@ -87,8 +90,21 @@ class Follower:
                 if not self._identity or (self._is_stalled and not logged.size):
                     self._is_stalled = False
                     return
-                self.state.apply(logged)
+                await self._take(logged)
                 self._announce()
+
+    async def _take(self, logged: wire.LogEntry) -> None:
+        steps, rest_at = self.state.apply_in_steps(logged), time.monotonic() + _LONGEST_STEPS
+        self.is_within_message = True
+        try:
+            for _ in steps:
+                if time.monotonic() > rest_at:
+                    await asyncio.sleep(0)
+                    rest_at = time.monotonic() + _LONGEST_STEPS
+        finally:
+            for _ in steps:  # if cancelled, since reading goes on from the next message
+                pass
+            self.is_within_message = False
 
     async def _load(
         self, loader: LogLoader, messages: AsyncIterator[wire.LogEntry], last: int

@@ -167,7 +167,9 @@ class SharedCache:
         for each in queue:
             write = each.write
             place = (write.store, write.key) if write and write.is_conditional else None
-            if room <= 0 or self.follower.problem or place in contended:
+            # Within a message, the state and the cache may disagree on an entry.
+            is_early = self.follower.problem or self.follower.is_within_message
+            if room <= 0 or is_early or place in contended:
                 self._queue.append(each)
             elif size := self._draft(each, most):
                 grows = _grows(each.record)

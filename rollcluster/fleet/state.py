@@ -9,7 +9,7 @@ import heapq
 import itertools
 import math
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 
 from rollcluster.wire import fleet_log as wire
 from rollcluster.wire.cache import INTERNAL, Key, Options, cost
@@ -50,38 +50,43 @@ class SharedState:
         return self._is_longer_than(3, 2)
 
     def apply(self, logged: wire.LogEntry) -> None:
+        for _ in self.apply_in_steps(logged):
+            pass
+
+    def apply_in_steps(self, logged: wire.LogEntry) -> Iterator[None]:
+        """One message may remove a million entries. The summary is right only after the last."""
         self.summary.sequence = logged.sequence
         self.summary.written += logged.size
         message, now, receipts = logged.message, logged.time, self.summary.receipts
         if isinstance(message, wire.RecordBatch):
             if (last := receipts.get(message.writer)) and message.number <= last.number:
                 return
-            receipt = receipts[message.writer] = wire.Receipt(message.number, {}, now)
-            self._expire(now)
+            receipt = wire.Receipt(message.number, {}, now)
+            yield from self._expire(now)
             for position, record in enumerate(message.records):
-                if record and (refusal := self._decide(record, now)):
+                if record and (refusal := (yield from self._decide(record, now))):
                     receipt.refusals[position] = refusal
+            self.summary.receipts[message.writer] = receipt
         elif isinstance(message, wire.OldRecord) and not receipts:
-            self._apply_old(message)
+            yield from self._apply_old(message)
 
     def add(self, store: str, item: wire.Item) -> None:
         self.stores[store][item.key] = item
         self._sizes[store] += item.size
         self.size += item.size
-        if item.expires is not None:
-            heapq.heappush(self._expiries, (item.expires, next(self._ties), store, item.key))
+        self._schedule(store, item)
 
-    def _decide(self, record: wire.Record, now: float) -> str | None:
+    def _decide(self, record: wire.Record, now: float) -> Generator[None, None, str | None]:
         summary = self.summary
         match record:
             case wire.Put():
                 if record.expected not in (None, self.version(record.store, record.key)):
                     return CONFLICT
-                return self._put(record)
+                return (yield from self._put(record))
             case wire.Publication():
                 self.listener(record, False)
             case wire.HostDeclaration():
-                self._declare(record, now)
+                yield from self._declare(record, now)
             case wire.Reserved():
                 summary.reserved = record.size
                 self._settle_limits()
@@ -90,11 +95,12 @@ class SharedState:
                 self._old_versions.clear()
         return None
 
-    def _put(self, put: wire.Put) -> str | None:
+    def _put(self, put: wire.Put) -> Generator[None, None, str | None]:
         store, key = put.store, put.key
+        cleared: dict[Key, wire.Item] = {}
         if key is None:
             self.size -= self._sizes.pop(store, 0)
-            self.stores.pop(store, None)
+            cleared = self.stores.pop(store, cleared)
         elif put.value is None:
             self._forget(store, key)
         else:
@@ -103,9 +109,12 @@ class SharedState:
                 return refusal
             self._forget(store, key)
             if is_limited:
-                self._evict(store, put.size, put.pid)
+                yield from self._evict(store, put.size, put.pid)
             self.add(store, wire.Item(key, self.summary.sequence, put.size, put.expires))
         self.listener(put, False)
+        while cleared:  # freeing them takes time too
+            cleared.popitem()
+            yield
         return None
 
     def _refusal(self, store: str, key: Key, size: int) -> str | None:
@@ -128,30 +137,38 @@ class SharedState:
             f"delete entries, give them a ttl, or {remedy}"
         )
 
-    def _evict(self, store: str, size: int, pid: int) -> None:
+    def _evict(self, store: str, size: int, pid: int) -> Iterator[None]:
         """Make room for `size` more bytes in that store, as far as eviction can."""
         options = self.options.get(store, _NO_OPTIONS)
         while options.evict and self._sizes[store] + size > (options.max_size or math.inf):
             self._remove(store, next(iter(self.stores[store])), pid, is_eviction=True)
+            yield
         while self.size + size > self.room and self._evicting:
             largest = max(self._evicting, key=lambda name: self._sizes[name])
             if not self.stores[largest]:
                 return
             self._remove(largest, next(iter(self.stores[largest])), pid, is_eviction=True)
+            yield
 
-    def _expire(self, now: float) -> None:
+    def _expire(self, now: float) -> Iterator[None]:
         while self._expiries and self._expiries[0][0] <= now:
             expires, _, store, key = heapq.heappop(self._expiries)
             if (item := self.stores[store].get(key)) and item.expires == expires:
                 self._remove(store, key, 0, is_eviction=False)
+            yield
         if len(self._expiries) > self.size / 32 + 1000:  # then most are outdated
-            self._expiries = [
-                (item.expires, next(self._ties), store, item.key)
-                for store, items in self.stores.items()
-                for item in items.values()
-                if item.expires is not None
-            ]
-            heapq.heapify(self._expiries)
+            outdated, self._expiries = self._expiries, []
+            while outdated:
+                outdated.pop()
+                yield
+            for store, items in list(self.stores.items()):
+                for item in items.values():
+                    self._schedule(store, item)
+                    yield
+
+    def _schedule(self, store: str, item: wire.Item) -> None:
+        if item.expires is not None:
+            heapq.heappush(self._expiries, (item.expires, next(self._ties), store, item.key))
 
     def _remove(self, store: str, key: Key, pid: int, is_eviction: bool) -> None:
         self._forget(store, key)
@@ -162,7 +179,7 @@ class SharedState:
             self._sizes[store] -= item.size
             self.size -= item.size
 
-    def _declare(self, new: wire.HostDeclaration, now: float) -> None:
+    def _declare(self, new: wire.HostDeclaration, now: float) -> Iterator[None]:
         summary, old = self.summary, self.summary.declarations.get(new.node)
         rank = summary.sequence if new.takeover else 0
         if old and old.declared.takeover == new.takeover:
@@ -178,7 +195,7 @@ class SharedState:
         }
         self._settle_limits()
         for store in self._evicting:
-            self._evict(store, 0, 0)
+            yield from self._evict(store, 0, 0)
 
     def _settle_limits(self) -> None:
         """A store's options are the latest takeover's, and all must fit on the smallest host."""
@@ -196,10 +213,10 @@ class SharedState:
         slack = min(_SLACK, self._room_on_hubs / 2)
         return self.summary.written - self.summary.purged > copies * self.size + slacks * slack
 
-    def _apply_old(self, old: wire.OldRecord) -> None:
+    def _apply_old(self, old: wire.OldRecord) -> Iterator[None]:
         versions, store, key, value = self._old_versions, old.store, old.key, old.value
         changed = max(versions.get((store, key), 0), versions.get((store, None), 0))
         if old.unseen is None or old.unseen > changed:
             versions[store, key] = self.summary.sequence
             size = 0 if key is None or value is None else cost(key, value)
-            self._put(wire.Put(store, key, value, old.pid, size, old.expires))
+            yield from self._put(wire.Put(store, key, value, old.pid, size, old.expires))

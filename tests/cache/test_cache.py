@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.site import RemoteError, until
+from tests.support.site import COMMAND, RemoteError, until
 
 
 def test_all_workers_agree_at_once_and_across_reloads_and_crashes(site, interface):
@@ -462,6 +462,18 @@ def test_the_cache_command(site):
     site.cli("cache", "delete", "a").check_returncode()
     assert "has no entry 'a'" in site.cli("cache", "get", "a").stderr
     assert "needs quotes" in site.cli("cache", "save", "a", "text").stderr
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_root_uses_the_cache_command_as_the_clusters_user(site):
+    site.base.chmod(0o777)
+    site.deploy(1, "class Who:\n    def __reduce__(self): return os.getuid, ()")
+    # The interpreter may be in root's home, so the new user keeps the right to read.
+    reader = "--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"
+    command = "setpriv", "--securebits=+no_setuid_fixup", *reader, COMMAND
+    cluster = site.launch(*command, "run", "probe:wsgi", "-w1", "--port=0", "--user=nobody")
+    uid = cluster.eval("cache_sync.save('who', Who()) and os.getuid()")
+    assert site.execute(*command, "cache", "get", "who").stdout == f"{uid}\n" != "0\n"
 
 
 def test_a_script_joins_only_by_naming_the_cluster(site):

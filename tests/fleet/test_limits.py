@@ -1,6 +1,7 @@
 """Limits, eviction and the hub's disk, on real hosts."""
 
 import signal
+import sys
 
 import pytest
 
@@ -132,3 +133,35 @@ def test_a_nats_with_a_strict_account_and_no_login(site, is_tls_first):
         host.eval("cache_sync.save('k', 'v' * 200_000)")
     assert host.eval("cache_sync.incr('n')") == 1
     assert "lost NATS" not in host.log
+
+
+def test_a_restart_costs_no_shared_call_its_answer(site):
+    counter = """
+        import threading
+        from notes import note, noted
+        from rollcluster import cache_sync
+
+        cache_sync.attach("shop")
+
+        def count(name):
+            calls = 0
+            while not noted("enough"):
+                calls += 1
+                assert cache_sync.incr(name) == cache_sync.get(name) == calls
+                cache_sync.publish("news", calls)
+                assert len(cache_sync.store("brief")) <= 3000
+
+        for name in "abc":
+            threading.Thread(target=count, args=[name]).start()
+        note("counting")
+    """
+    host = Fleet(site).host("a")
+    saves = "*[cache_sync.store('brief').asave(n, n, ttl=2) for n in range(3000)]"
+    host.eval(f"asyncio.wait(map(asyncio.create_task, [{saves}]))")
+    script = site.spawn(sys.executable, site.write("a/count.py", counter), cwd="a")
+    until(lambda: site.notes("counting"))
+    for _ in range(2):
+        assert host.try_restart()["state"] == "complete"
+    until(lambda: host.eval("len(cache_sync.store('brief'))") == 0)
+    site.note("enough")
+    assert (script.wait(), script.log) == (0, "")

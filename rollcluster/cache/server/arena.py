@@ -106,9 +106,9 @@ class Arena:
         self._used -= size
         self._wasted += size
 
-    def compact(self, steps: int, move: Callable[[int, int], None]) -> None:
+    def compact(self, steps: int, move: Callable[[int, int], None], is_thorough: bool) -> None:
         """Fill up to that many holes. `move` takes a block from one offset to another."""
-        while steps > 0 and self.is_wasteful:
+        while steps > 0 and (self._wasted if is_thorough else self.is_wasteful):
             row = max(self._rows.values(), key=lambda row: len(row.holes) * row.size)
             for _ in range(min(len(row.holes), row.per_slab, steps)):
                 self._shorten(row, move)

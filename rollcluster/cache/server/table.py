@@ -309,7 +309,7 @@ class SharedTable:
                 self._split_chain()
             else:
                 break
-        self._arena.compact(2 * steps, self._move)
+        self._arena.compact(2 * steps, self._move, is_thorough=self._has_dead)
         self._tidied_at, self._has_dead = self.version, bool(self._lists.first(_DEAD))
         return self._is_untidy()
 
