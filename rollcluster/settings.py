@@ -169,6 +169,9 @@ class Settings(FixedSettings, frozen=True, kw_only=True):
 
     host: Annotated[str | None, about(LISTENING, "Host to bind, in place of `bind`")] = None
     port: Annotated[Port | None, about(LISTENING, "Port to bind, in place of `bind`")] = None
+    http2: Annotated[
+        bool, about(LISTENING, "Serve HTTP/2 too: by ALPN, or to clients that begin with it")
+    ] = False
 
     certfile: Annotated[str | None, about(TLS, "Certificate chain", "--ssl-certfile")] = None
     keyfile: Annotated[str | None, about(TLS, "Private key", "--ssl-keyfile")] = None
@@ -195,6 +198,13 @@ class Settings(FixedSettings, frozen=True, kw_only=True):
     forwarded_for: Annotated[
         bool, about(PROXIES, "Take the client's address from a trusted proxy's X-Forwarded-For")
     ] = True
+    proxy_protocol: Annotated[
+        Literal["off", "auto", "v1", "v2"],
+        about(PROXIES, "Take the client's address from a PROXY header; the bare flag is `auto`"),
+    ] = "off"
+    proxy_allow_from: Annotated[
+        tuple[str, ...], about(PROXIES, "Who may send that header: addresses, networks or `*`")
+    ] = ("127.0.0.1", "::1")
     secure_scheme_headers: Annotated[
         tuple[Header, ...],
         about(PROXIES, "Name:value by which a proxy tells a WSGI app of HTTPS; may be repeated"),

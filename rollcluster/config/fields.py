@@ -92,6 +92,8 @@ class Field(NamedTuple):
             _refuse_unknown_keys(value)
         if self.name in ("user", "group") and type(value) is int:
             return str(value)
+        if self.name == "proxy_protocol" and str(value).lower() in (*_SWITCH, "none"):
+            return "auto" if _SWITCH.get(str(value).lower()) else "off"
         if self.name == "cert_reqs" and str(value) in _CERT_REQS:
             return _CERT_REQS[str(value)]
         if not isinstance(value, str) or self.name in ("keyfile_password", "access_log_format"):

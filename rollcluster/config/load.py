@@ -4,6 +4,7 @@ import ipaddress
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
@@ -311,11 +312,13 @@ def _checked(settings: Settings) -> Settings:
     for directory in settings.reload_dir if settings.reload else ():
         if not os.path.isdir(directory):
             raise ConfigError(f"reload_dir {directory!r} is not a directory; correct the path")
-    for proxy in set(settings.forwarded_allow_ips) - {"*", "unix"}:
-        try:
-            ipaddress.ip_network(proxy)
-        except ValueError as error:
-            raise ConfigError(
-                f"forwarded_allow_ips: {error}; give addresses, networks, `unix` or `*`"
-            ) from None
+    for name in "forwarded_allow_ips", "proxy_allow_from":
+        for proxy in set(getattr(settings, name)) - {"*", "unix"}:
+            try:
+                ipaddress.ip_network(proxy)
+            except ValueError as error:
+                remedy = "give addresses, networks, `unix` or `*`"
+                raise ConfigError(f"{name}: {error}; {remedy}") from None
+    if settings.http2 and not find_spec("zttp"):
+        raise ConfigError("http2 needs zttp; install rollcluster's `http2` extra")
     return settings

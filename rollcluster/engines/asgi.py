@@ -20,6 +20,8 @@ App = Callable[[Event, Receive, Send], Awaitable[None]]
 
 # With max_queue_wait, the engine puts the time of the request's arrival in the scope.
 ARRIVED = "rollcluster.arrived"
+UNSIZED = "rollcluster.unsized"  # a body follows, though no header may say so, as in HTTP/2
+ANNOUNCED = "rollcluster.announced"  # the client's address is from a PROXY header
 
 _FORWARDING = frozenset({b"x-forwarded-for", b"x-forwarded-proto"})
 _NOTABLE = _FORWARDING | {b"content-length", b"transfer-encoding"}
@@ -49,10 +51,10 @@ class Front:
             return await self._app(scope, receive, send)
         if scope["path"] in self._routes:
             return await self._steer(scope, send)
-        app = self._app
+        app = self._serve_chunked if scope.pop(UNSIZED, False) else self._app
         for name, _ in scope["headers"]:
             if name in _NOTABLE:
-                app = self._read_headers(scope)
+                app = self._read_headers(scope, app)
                 break
         if self._has_optional_limits and (refusal := self._check_optional_limits(scope)):
             app = partial(_refuse, refusal)
@@ -96,9 +98,9 @@ class Front:
                 exchange.end(status, seconds)
         return None
 
-    def _read_headers(self, scope: Event) -> App:
+    def _read_headers(self, scope: Event, app: App) -> App:
         """Apply a proxy's headers, and return what is to answer, given the body's size."""
-        app, is_forwarded = self._app, False
+        is_forwarded = False
         for name, value in scope["headers"]:
             if name in _FORWARDING:
                 is_forwarded = True
@@ -158,7 +160,9 @@ class Front:
             scope["method"],
             scope["query_string"].decode("latin-1"),
             {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]},
-            Origin(host, int(port), int(scope["server"][1])) if host else None,
+            Origin(host, int(port), int(scope["server"][1]))
+            if host and ANNOUNCED not in scope
+            else None,
         )
         await _answer(send, status.value, headers, body)
 

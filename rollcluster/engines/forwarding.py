@@ -2,24 +2,40 @@
 
 import functools
 import ipaddress
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from wsgiref.types import WSGIEnvironment
 
 from rollcluster.settings import Settings
 
 _SCHEMES = {"http": "http", "ws": "http", "https": "https", "wss": "https"}
+SOCKET_PEER = "rollcluster.socket_peer"  # in an environ whose REMOTE_ADDR is a PROXY header's
 _FOR = "HTTP_X_FORWARDED_FOR"
 _PROTO = "HTTP_X_FORWARDED_PROTO"
 
 
-class Proxies:
-    def __init__(self, settings: Settings) -> None:
-        allowed = settings.forwarded_allow_ips
+class AllowList:
+    def __init__(self, allowed: Collection[str]) -> None:
         self._any = "*" in allowed
         self._unix = "unix" in allowed
         self._networks = [ipaddress.ip_network(a) for a in allowed if a not in ("*", "unix")]
         self._is_listed = functools.lru_cache(1024)(self._look_up)
+
+    def trusts(self, peer: str | None) -> bool:
+        """On a unix socket, `peer` is nothing or a path."""
+        return self._any or self._is_listed(peer)
+
+    def _look_up(self, host: str | None) -> bool:
+        if not host or not _is_address(host.partition("%")[0]):
+            return self._unix
+        address = ipaddress.ip_address(host)
+        address = getattr(address, "ipv4_mapped", None) or address
+        return any(address in network for network in self._networks)
+
+
+class Proxies(AllowList):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings.forwarded_allow_ips)
         self._reads_client = settings.forwarded_for
         pairs = (header.partition(":") for header in settings.secure_scheme_headers)
         self.secure_headers = {name: value.strip() for name, _, value in pairs}
@@ -27,10 +43,6 @@ class Proxies:
         self._forwarder_names = {name.upper() for name in settings.forwarder_headers}
         self._header_map = settings.header_map
         self.environ_keys = {_FOR, *self._secure}  # `apply` does nothing without one of these
-
-    def trusts(self, peer: str | None) -> bool:
-        """On a unix socket, `peer` is nothing or a path."""
-        return self._any or self._is_listed(peer)
 
     @contextmanager
     def trusting_all(self) -> Iterator[None]:
@@ -65,7 +77,7 @@ class Proxies:
         As under gunicorn, `*` never lets a stranger choose REMOTE_ADDR.
         """
         peer = environ["REMOTE_ADDR"]
-        if not self.trusts(peer):
+        if not self.trusts(environ.get(SOCKET_PEER, peer)):
             return True
         if self._is_listed(peer) and (client := self.client_and_port(environ.get(_FOR, ""))):
             environ["REMOTE_ADDR"], environ["REMOTE_PORT"] = client[0], str(client[1])
@@ -94,13 +106,6 @@ class Proxies:
                 yield _key(text), value.decode("latin-1")
             elif self._header_map == "refuse":
                 raise ValueError(f"the header {text} has an underscore in its name")
-
-    def _look_up(self, host: str | None) -> bool:
-        if not host or not _is_address(host.partition("%")[0]):
-            return self._unix
-        address = ipaddress.ip_address(host)
-        address = getattr(address, "ipv4_mapped", None) or address
-        return any(address in network for network in self._networks)
 
 
 def _key(name: str) -> str:

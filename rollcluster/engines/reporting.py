@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("rollcluster")
 uvicorn_access = logging.getLogger("uvicorn.access")
 
-_UVICORNS_LINE = '%s - "%s %s HTTP/%s" %d'  # filters rely on the order of its arguments
+UVICORNS_LINE = '%s - "%s %s HTTP/%s" %d'  # filters rely on the order of its arguments
 _REQUEST = "rollcluster.request"
 _FAILED = "rollcluster.failed"
 
@@ -80,7 +80,7 @@ class WsgiReporter:
             client = f"{environ['REMOTE_ADDR']}:{port}" if port else ""
             method, version = environ["REQUEST_METHOD"], environ["SERVER_PROTOCOL"][len("HTTP/") :]
             line = client, method, environ["RAW_URI"], version, int(status[:3])
-            uvicorn_access.info(_UVICORNS_LINE, *line)
+            uvicorn_access.info(UVICORNS_LINE, *line)
         if gunicorn := self._gunicorn:
             request = environ.pop(_REQUEST, None) or self._requests.HookRequest(environ)
             response, logged = self._requests.HookResponse(status, headers, sent), environ
@@ -142,7 +142,7 @@ class AsgiExchange:
         self._seconds = seconds
         line = self._client, self._method, self._target, self._version, status
         if self._reporter.logs_own_line:  # by way of the app's filters, and then `write_line`
-            uvicorn_access.info(_UVICORNS_LINE, *line, extra={"_exchange": self})
+            uvicorn_access.info(UVICORNS_LINE, *line, extra={"_exchange": self})
         else:
             self.write_line(*line)
         if (gunicorn := self._reporter.gunicorn) and not peers.has_uvicorn_worker:

@@ -131,6 +131,8 @@ class Tls:
             with _as_file(texts[settings.ca_certs]) as cafile:
                 context.load_verify_locations(cafile)
         context.verify_mode = _VERIFY[settings.cert_reqs]
+        if settings.http2:
+            context.set_alpn_protocols(["h2", "http/1.1"])
         if settings.ciphers:
             context.set_ciphers(settings.ciphers)
         return context

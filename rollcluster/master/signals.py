@@ -5,7 +5,7 @@ import logging
 import signal
 from collections.abc import Callable
 
-from rollcluster.common.process import MASTERS_SIGNALS
+from rollcluster.common import process
 from rollcluster.errors import RollclusterError
 from rollcluster.logs.writer import LogWriter
 from rollcluster.master.processes.supervisor import Supervisor
@@ -17,7 +17,7 @@ log = logging.getLogger("rollcluster")
 
 def hold_signals() -> None:
     """In this thread. They wait, even across an exec, until `handle_signals`."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, MASTERS_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, process.MASTERS_SIGNALS)
 
 
 def handle_signals(supervisor: Supervisor, shutdown: Shutdown, log_writer: LogWriter) -> None:
@@ -31,6 +31,7 @@ def handle_signals(supervisor: Supervisor, shutdown: Shutdown, log_writer: LogWr
         if shutdown.is_requested and not shutdown.delay_left:
             stop_quickly()
         else:
+            supervisor.signal_processes(process.QUIT_HOOK_SIGNAL)  # for gunicorn's `worker_int`
             shutdown.request_at_once()
 
     def scale_by(change: int) -> None:

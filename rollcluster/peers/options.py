@@ -41,8 +41,8 @@ Rule = Outcome | Callable[[Any], Outcome]
 
 THEIRS: Outcome = {}  # gunicorn's Config and Logger, or uvicorn's Config, carry it out
 
-_HTTP2 = Refused("only HTTP/1.1 is served; let a proxy such as nginx speak HTTP/2")
-_ONLY_HTTP1 = Ignored("only HTTP/1.1 is served")
+_FIXED_LIMITS = Refused("the limits of HTTP/2 are fixed; remove it")
+_NO_UPGRADE = Refused("an upgrade to HTTP/2 is declined; have clients use prior knowledge")
 _STRICT = Refused(
     "lenient parsing lets requests be smuggled; correct the client, or let a proxy rewrite them"
 )
@@ -56,6 +56,10 @@ def _name(text: str) -> Outcome:
     if not re.match(NAME_PATTERN, text):
         text = "-".join(re.findall(r"[A-Za-z0-9_]+", text))[:48] or text
     return {"name": text}
+
+
+def _http_protocols(names: list[str]) -> Outcome:
+    return Refused("HTTP/3 is not served; remove h3") if "h3" in names else {"http2": "h2" in names}
 
 
 def _interface(name: str) -> Outcome:
@@ -85,31 +89,28 @@ RULES: dict[str, Rule] = {
             *("--log-syslog-prefix", "--log-syslog-facility"),
             "--disable-redirect-access-to-syslog",
             *("--statsd-host", "--statsd-prefix", "--dogstatsd-tags"),
-            *("on_starting", "on_reload", "when_ready", "pre_exec", "on_exit", "nworkers_changed"),
+            *("on_starting", "on_reload", "when_ready", "on_exit", "nworkers_changed"),
             *("pre_fork", "post_fork", "post_worker_init", "worker_int", "worker_abort"),
             *("worker_exit", "child_exit", "pre_request", "post_request", "ssl_context"),
         ],
         THEIRS,
     ),
     "--enable-backlog-metric": Refused("StatsD gets no backlog; /metrics on --admin has the queue"),
+    "pre_exec": Ignored("SIGUSR2 reloads in place, so no second master is started"),
     "--initgroups": Ignored("--user always brings that user's groups"),
     "--http-parser": Ignored("gunicorn's C parser is always used"),
     "--suppress-ragged-eofs": _NEVER_WAITS,
     "--do-handshake-on-connect": _NEVER_WAITS,
     "--control-socket-mode": _CONTROL,
     "--no-control-socket": _CONTROL,
-    "--proxy-protocol": Refused(
-        "the PROXY protocol is not read; have the proxy send X-Forwarded-For"
-    ),
-    "--proxy-allow-from": Ignored("it goes with the PROXY protocol; see --forwarded-allow-ips"),
     "--protocol": Refused("only HTTP is served; in nginx, write proxy_pass in place of uwsgi_pass"),
     "--uwsgi-allow-from": Ignored("it goes with the uwsgi protocol"),
-    "--http-protocols": _HTTP2,
-    "--http2-cleartext": _HTTP2,
-    "--http2-max-concurrent-streams": _ONLY_HTTP1,
-    "--http2-initial-window-size": _ONLY_HTTP1,
-    "--http2-max-frame-size": _ONLY_HTTP1,
-    "--http2-max-header-list-size": _ONLY_HTTP1,
+    "--http-protocols": _http_protocols,
+    "--http2-cleartext": lambda how: _NO_UPGRADE if how == "upgrade" else {},
+    "--http2-max-concurrent-streams": _FIXED_LIMITS,
+    "--http2-initial-window-size": _FIXED_LIMITS,
+    "--http2-max-frame-size": _FIXED_LIMITS,
+    "--http2-max-header-list-size": _FIXED_LIMITS,
     "--permit-obsolete-folding": _STRICT,
     "--strip-header-spaces": _STRICT,
     "--permit-unconventional-http-method": _STRICT,
@@ -140,7 +141,6 @@ RULES: dict[str, Rule] = {
         THEIRS,
     ),
     "--timeout-worker-healthcheck": Ignored("workers are not pinged; see --timeout"),
-    "--http2": _HTTP2,
 }
 
 _RENAMED = {
@@ -148,6 +148,7 @@ _RENAMED = {
     "errorlog": "log_file",
     "loglevel": "log_level",
     "pidfile": "pid",
+    "proxy_allow_ips": "proxy_allow_from",
     "preload_app": "preload",
     "proc_name": "name",
 }

@@ -338,3 +338,28 @@ def test_user_and_group(parity):
         0,
         100124,
     ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "how", "version"),
+    [
+        ("--proxy-protocol v1 --proxy-allow-from 127.0.0.0/8", "--haproxy-protocol", "HTTP/1.1"),
+        (
+            "--http-protocols h2,h1 --http2-cleartext prior-knowledge",
+            "--http2-prior-knowledge",
+            "HTTP/2.0",
+        ),
+    ],
+    ids=["proxy", "http2"],
+)
+def test_the_proxy_protocol_and_http2(parity, flags, how, version):
+    parity.write("app.py", MIRROR)
+
+    def observe(server):
+        names = "SERVER_PROTOCOL", "REMOTE_ADDR", "wsgi.url_scheme", "PROXY_PROTOCOL", "PROXY_ADDR"
+        command = f"curl --noproxy * --interface 127.0.0.7 -H X-Forwarded-Proto:https {how} -d"
+        words = f"list(map(r.get, {names}))", f"127.0.0.1:{server.port}"
+        return json.loads(server.site.execute(*command.split(), *words).stdout)["result"]
+
+    line = f"gunicorn app:app -k gthread --forwarded-allow-ips 127.0.0.7 {flags}"
+    assert parity.compare(line, observe)[:3] == [version, "127.0.0.7", "https"]

@@ -1,5 +1,7 @@
 """Each option of uvicorn does here what it does there. Logs and TLS have their own tests."""
 
+import json
+import re
 import signal
 import socket
 import stat
@@ -216,3 +218,17 @@ def test_an_inherited_socket_and_a_wsgi_app(parity):
         server.wait_for_log("POST")
         seen.append((answer, [line for line in server.log.splitlines() if "POST" in line]))
     assert seen[0] == seen[1] == ({"result": "/a"}, ['INFO:      - "POST /a?b HTTP/1.1" 200 OK'])
+
+
+def test_http2(parity):
+    parity.write("app.py", MIRROR)
+
+    def observe(server):
+        expression = "{k: str(v) for k, v in r.items() if k not in ('client', 'server', 'headers')}"
+        words = "curl", "--noproxy", "*", "--http2-prior-knowledge", "-d", expression
+        answer = server.site.execute(*words, f"127.0.0.1:{server.port}/a%20b?c").stdout
+        server.wait_for_log("POST")
+        return json.loads(answer)["result"], re.findall('"POST.*', server.log)
+
+    scope, lines = parity.compare("uvicorn app:asgi --http zttp --http2 --root-path /r", observe)
+    assert (scope["path"], lines) == ("/r/a b", ['"POST /r/a%20b?c HTTP/2" 200 OK'])

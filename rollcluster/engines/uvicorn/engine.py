@@ -6,14 +6,14 @@ import math
 import os
 import select
 import socket
-import ssl
 import sys
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from email.utils import formatdate
 from functools import partial
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 # `Config.load` would import these two in each worker, where the template can do it once.
 import uvicorn.lifespan.off
@@ -33,13 +33,18 @@ from rollcluster.engines.base import (
 )
 from rollcluster.engines.limits import TIMED_OUT, Limits
 from rollcluster.engines.looping import LoopEngine
+from rollcluster.engines.proxy_protocol import ProxyRules
 from rollcluster.engines.reporting import added_headers
+from rollcluster.engines.uvicorn import announced
 from rollcluster.engines.uvicorn.protocol import HttpProtocol, check_private_names, extend
 from rollcluster.errors import ConfigError
 from rollcluster.peers.active import peers
 from rollcluster.settings import Settings
 from rollcluster.wire.channel import close_all, wait_for
 from rollcluster.wire.messages import StatusReport
+
+if TYPE_CHECKING:
+    from rollcluster.engines.http2.asgi import AsgiSession
 
 HANDSHAKE_TIMEOUT = 10
 _PROTOCOL_OPTIONS = {
@@ -52,6 +57,8 @@ class UvicornEngine(LoopEngine):
     @classmethod
     def check(cls, settings: Settings) -> None:
         check_private_names()
+        if settings.http2:  # so that workers have it from the template
+            import_module("rollcluster.engines.http2.asgi")
 
     def __init__(self, setup: EngineSetup) -> None:
         super().__init__(setup)
@@ -73,11 +80,14 @@ class UvicornEngine(LoopEngine):
         self._can_move = kind.can_move and not self.tls
         self._new_protocol = partial(kind, self)
         self._arriving: dict[HttpProtocol, float] = {}  # accepted, but not yet in `state`
+        self.sessions: set[AsgiSession] = set()
+        self._proxy_rules = None if settings.proxy_protocol == "off" else ProxyRules(settings)
+        self._acceptors: list[asyncio.Task[None]] = []  # in place of servers, for that protocol
         self._paused: set[HttpProtocol] = set()
         self._leaving = False
         self._stop_queue: StopQueue | None = None
         self._servers: list[asyncio.Server] = []
-        self._tls_served: ssl.SSLContext | None = None
+        self._served_options: dict[str, Any] = {}
         self._adoptions: set[asyncio.Task[None]] = set()
         self._sweep()
 
@@ -97,8 +107,9 @@ class UvicornEngine(LoopEngine):
         self.call_on_loop(lambda: self._shed(count))
 
     def adopt(self, connection: IdleConnection, *, pinned: bool = False) -> None:
-        protocol = partial(self._new_protocol, connection, pinned)
-        self.loop.call_soon_threadsafe(self._take_up, open_socket(connection.fd), protocol, None)
+        sock, protocol = open_socket(connection.fd), partial(self._new_protocol, connection, pinned)
+        adopting = partial(self.loop.connect_accepted_socket, protocol, sock)
+        self.loop.call_soon_threadsafe(self._take_up, sock, adopting)
 
     def tick(self) -> StatusReport:
         return self.await_on_loop(self._tick())
@@ -116,6 +127,8 @@ class UvicornEngine(LoopEngine):
             _close_websocket(websocket)
         for protocol in self._protocols():
             protocol.transport.close()
+        for session in list(self.sessions):
+            session.close()
 
     def answer_open_requests(self) -> None:
         """The loop is blocked, so this writes past it, which TLS does not allow."""
@@ -146,11 +159,14 @@ class UvicornEngine(LoopEngine):
         ):
             self.on_release(protocol.release()._replace(received=bytes(start)))
             return False
+        self.count_request()
+        return True
+
+    def count_request(self) -> None:
         self.limit.count_request()
         self.limit.check(
             0 if self._can_move else len(self.state.connections), self._withdraw_others
         )
-        return True
 
     def _withdraw_others(self) -> None:
         """The connection whose request is being admitted still looks idle, and must stay."""
@@ -163,6 +179,8 @@ class UvicornEngine(LoopEngine):
 
     def see_off(self, protocol: HttpProtocol) -> None:
         """Release a connection if it can move, or else close it in good order."""
+        if protocol.is_http2:
+            return
         if protocol.is_movable and not self._stop_queue:
             if not self.quota:
                 return
@@ -195,24 +213,33 @@ class UvicornEngine(LoopEngine):
     async def _listen(self) -> None:
         """Also in place of servers with an old certificate. The sockets keep their queues."""
         self._close_servers()
-        self._tls_served = self._tls_context()
+        self._served_options = options = self._tls_options()
         for listener in self.listeners:
+            if self._proxy_rules:
+                self._acceptors.append(self.loop.create_task(self._accept_announced(listener)))
+                continue
             server = await self.loop.create_server(
                 self._new_protocol,
                 sock=open_socket(os.dup(listener.fileno())),
                 backlog=self.settings.backlog,
-                ssl=self._tls_served,
-                ssl_handshake_timeout=HANDSHAKE_TIMEOUT if self.tls else None,
-                ssl_shutdown_timeout=1 if self.tls else None,
+                **options,
             )
             self._servers.append(server)
 
-    def _tls_context(self) -> ssl.SSLContext | None:
-        return self.tls.context if self.tls else None
+    async def _accept_announced(self, listener: socket.socket) -> None:
+        with open_socket(os.dup(listener.fileno())) as own:
+            while True:
+                self._take_up_new(await announced.accept(own))
+
+    def _tls_options(self) -> dict[str, Any]:
+        timeouts = {"ssl_handshake_timeout": HANDSHAKE_TIMEOUT, "ssl_shutdown_timeout": 1}
+        return {"ssl": self.tls.context, **timeouts} if self.tls else {}
 
     def _close_servers(self) -> None:
         while self._servers:
             self._servers.pop().close()
+        while self._acceptors:
+            self._acceptors.pop().cancel()
 
     def _withdraw(self) -> None:
         self._close_servers()
@@ -235,7 +262,7 @@ class UvicornEngine(LoopEngine):
     def _take_queued(self, queue: StopQueue) -> None:
         """One for each turn of the loop, so that a loop that is often blocked takes fewer."""
         try:
-            self._take_up(open_socket(queue.take()), self._new_protocol, self._tls_context())
+            self._take_up_new(open_socket(queue.take()))
         except EOFError:
             self.loop.remove_reader(queue.fileno())
         except OSError:  # another worker was first, or the client has left
@@ -257,22 +284,34 @@ class UvicornEngine(LoopEngine):
             if not protocol.transport.is_closing():
                 protocol.transport.resume_reading()
 
-    def _take_up(
-        self,
-        sock: socket.socket,
-        protocol: Callable[[], HttpProtocol],
-        context: ssl.SSLContext | None,
-    ) -> None:
+    def _take_up_new(self, sock: socket.socket) -> None:
+        async def connect() -> None:
+            new = IdleConnection(-1, time.monotonic() + (self.settings.keep_alive or HEAD_TIMEOUT))
+            if self._proxy_rules:
+                header = await announced.read_header(self._proxy_rules, sock)
+                new = new._replace(
+                    received=header.unparsed, peer=header.client, server=header.server
+                )
+                if self.tls and header.unparsed:
+                    raise ConnectionAbortedError  # it is neither a header nor TLS
+            protocol = partial(self._new_protocol, new)
+            await self.loop.connect_accepted_socket(protocol, sock, **self._tls_options())
+
+        self._take_up(sock, connect)
+
+    def _take_up(self, sock: socket.socket, connect: Callable[[], Awaitable[object]]) -> None:
         async def take_up() -> None:
-            with suppress(OSError):  # the client has left
-                await self.loop.connect_accepted_socket(protocol, sock, ssl=context)
+            try:
+                await connect()
+            except OSError:  # the client has left
+                sock.close()
 
         task = self.loop.create_task(take_up())
         self._adoptions.add(task)
         task.add_done_callback(self._adoptions.discard)
 
     async def _tick(self) -> StatusReport:
-        if self._servers and self._tls_served is not self._tls_context():
+        if self._servers and self._served_options != self._tls_options():
             await self._listen()
         if self._leaving:
             self._shed(math.inf)
@@ -282,7 +321,10 @@ class UvicornEngine(LoopEngine):
                     _close_websocket(websocket)
         if self._swept != int(time.time()):
             self._sweep()
-        connections = len(self.state.connections) + len(self._arriving) + len(self._adoptions)
+        for session in list(self.sessions):
+            session.tick(is_leaving=self._leaving)
+        connections = len(self.state.connections) + len(self.sessions)
+        connections += len(self._arriving) + len(self._adoptions)
         if self._stop_queue and not self._stop_queue.is_finished():
             self._stop_queue.fill()
             connections += 1

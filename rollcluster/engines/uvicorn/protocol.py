@@ -10,8 +10,9 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from rollcluster.engines import unsupported
-from rollcluster.engines.asgi import ARRIVED
+from rollcluster.engines.asgi import ANNOUNCED, ARRIVED
 from rollcluster.engines.base import HEAD_TIMEOUT, IdleConnection
+from rollcluster.engines.http2 import HTTP2_PREFACE
 from rollcluster.engines.tcp import seconds_since_data
 
 if TYPE_CHECKING:
@@ -61,25 +62,25 @@ class HttpProtocol(Mixin):
     """What holds on any parser. One that hides what it has read cannot give its connection away."""
 
     can_move = False
+    is_http2 = False  # if so, a session has taken the connection over
 
     def __init__(
         self, engine: "UvicornEngine", adopted: IdleConnection | None = None, pinned: bool = False
     ) -> None:
         super().__init__(engine.config, engine.state, engine.lifespan.state, engine.loop)
         self.access_log = self.access_log and engine.front.reporter.is_uvicorns
-        self._engine = engine
+        self.engine = engine
         self._pinned = pinned
         self._keep_alive = engine.settings.keep_alive or HEAD_TIMEOUT
         # The loop may call us in the context of an earlier request, which a new one would inherit.
         self._in_own_context = engine.context.copy().run
         self._is_retired = not engine.settings.keep_alive
         self._is_timed = bool(engine.settings.max_queue_wait)
-        self._arrived = 0.0
+        self.arrived = 0.0
         self._tls: dict[str, Any] | None = None
-        self._read_elsewhere = adopted.received if adopted else b""
-        self.idle_deadline = (
-            adopted.idle_deadline if adopted else time.monotonic() + self._keep_alive
-        )
+        self._adopted = adopted or IdleConnection(-1, time.monotonic() + self._keep_alive)
+        self._start: bytes | None = b"" if engine.settings.http2 else None  # until it tells which
+        self.idle_deadline = self._adopted.idle_deadline
         engine.expect(self)
 
     @property
@@ -117,36 +118,42 @@ class HttpProtocol(Mixin):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        if self._engine.tls and (session := transport.get_extra_info("ssl_object")):
-            self._tls = self._engine.tls.describe(session)
-        if self._tls or self._is_timed:
+        if self.engine.tls and (session := transport.get_extra_info("ssl_object")):
+            self._tls = self.engine.tls.describe(session)
+        if self._tls or self._is_timed or self._adopted.peer:
             self.config = copy.copy(self.config)  # a WebSocket takes its app from there
             self.app = self.config.loaded_app = self._serve_with_facts
-        if self._read_elsewhere:
-            self.data_received(self._read_elsewhere)
-        self._engine.welcome(self)
+        self.engine.welcome(self)
+        if self._adopted.received:
+            self.data_received(self._adopted.received)
 
     def data_received(self, data: bytes | memoryview) -> None:
-        engine = self._engine
+        engine = self.engine
+        if self._start is not None and not (data := self._tell_version(self._start + data)):
+            return
         if engine.limit.is_set and self.is_between_requests and not engine.admit(self, data):
             return
-        if self._is_timed:  # only the kernel knows how long a request has lain in the socket
-            waited = seconds_since_data(self.transport.get_extra_info("socket"))
-            self._arrived = time.monotonic() - waited
+        if self._is_timed:
+            self.note_arrival()
         self._in_own_context(self._parse, data)
         if self._is_retired:
             self.close_after_answer()
+
+    def note_arrival(self) -> None:
+        if self._is_timed:  # only the kernel knows how long a request has lain in the socket
+            waited = seconds_since_data(self.transport.get_extra_info("socket"))
+            self.arrived = time.monotonic() - waited
 
     def on_response_complete(self) -> None:
         self.idle_deadline = time.monotonic() + self._keep_alive
         if self.transport.is_closing():
             return
         self._go_on()
-        if self._engine.quota:
-            self._engine.see_off(self)
+        if self.engine.quota:
+            self.engine.see_off(self)
             if not self.transport.is_closing() and self.transport.get_write_buffer_size():
                 # Before 0.23, uvloop writes only at the end of the loop's turn.
-                self.loop.call_soon(self._engine.see_off, self)
+                self.loop.call_soon(self.engine.see_off, self)
 
     def close_after_answer(self) -> None:
         """The answer to the newest request, or else to the next, says `Connection: close`."""
@@ -159,7 +166,20 @@ class HttpProtocol(Mixin):
     def release(self) -> IdleConnection:
         fd = os.dup(self.fileno())
         self.transport.abort()  # closes one descriptor; the client notices nothing
-        return IdleConnection(fd, self.idle_deadline)
+        deadline, start = self.idle_deadline, self._start or b""
+        return self._adopted._replace(fd=fd, idle_deadline=deadline, received=start)
+
+    def _tell_version(self, start: bytes) -> bytes:
+        """The connection's first bytes, once they are known to be HTTP/1's."""
+        self._start = start if HTTP2_PREFACE.startswith(start[:2]) and len(start) < 3 else None
+        if start.startswith(HTTP2_PREFACE):
+            from rollcluster.engines.http2.asgi import AsgiSession
+
+            self.connections.discard(self)
+            self.is_http2 = True
+            AsgiSession(self).data_received(start)
+            return b""
+        return b"" if self._start else start
 
     def _parse(self, data: bytes | memoryview) -> None:
         super().data_received(data)
@@ -172,8 +192,12 @@ class HttpProtocol(Mixin):
         if self._tls:
             scope["extensions"] = {**(scope.get("extensions") or {}), "tls": self._tls}
         if self._is_timed and scope["type"] == "http":
-            scope[ARRIVED] = self._arrived
-        await self._engine.config.loaded_app(scope, receive, send)
+            scope.setdefault(ARRIVED, self.arrived)
+        if self._adopted.peer:
+            scope.update(
+                {"client": self._adopted.peer, "server": self._adopted.server, ANNOUNCED: True}
+            )
+        await self.engine.config.loaded_app(scope, receive, send)
 
 
 class OnH11(HttpProtocol):
@@ -225,7 +249,7 @@ class OnHttptools(HttpProtocol):
                 data = memoryview(data)[upgrade.args[0] :]
         if self.scope and "method" not in self.scope:  # the parser keeps all of an unfinished head
             self._head_size += size
-            if self._head_size > self._engine.limits.unfinished_head:
+            if self._head_size > self.engine.limits.unfinished_head:
                 self._refuse("The request's head is too large.")
 
     def _decline_upgrade(self) -> None:
@@ -252,4 +276,4 @@ class OnHttptools(HttpProtocol):
         self.flow.resume_reading()
         if self.pipeline:
             cycle, app = self.pipeline.pop()
-            self._engine.start_request(cycle.run_asgi(app))
+            self.engine.start_request(cycle.run_asgi(app))

@@ -1,0 +1,79 @@
+"""The CPU that a request takes over HTTP/2, and the rate, beside the peers. One worker each."""
+
+import re
+from contextlib import ExitStack
+
+from scripts.benchmarks.servers import cpu_seconds, new_site, started, wrk
+from scripts.benchmarks.sheet import OURS
+
+REPEATS = 3
+CPU, RATE = "CPU for a request over HTTP/2 (µs)", "Requests per second over HTTP/2"
+HTTP1 = "CPU for a request over HTTP/1.1 (µs)"
+PLAIN = "rollcluster without --http2"
+_GUNICORN = (
+    "gunicorn {app} -b 127.0.0.1:{{port}} --http-protocols h2,h1 --http2-cleartext both "
+    "--log-level warning -k "
+)
+_COMMON = {
+    OURS: "rollcluster run {app} -w 1 --port {{port}} --http2",
+    PLAIN: "rollcluster run {app} -w 1 --port {{port}}",
+    "hypercorn": "hypercorn {app} -b 127.0.0.1:{{port}} -k uvloop -c hypercorn.toml",
+}
+LINES = {
+    "asgi": {
+        **_COMMON,
+        "gunicorn": _GUNICORN + "asgi",
+        "uvicorn": "uvicorn {app} --port {{port}} --http zttp --http2 --no-access-log",
+    },
+    "wsgi": {**_COMMON, "gunicorn": _GUNICORN + "gthread"},
+}
+APPS = {
+    "raw ASGI": "on_raw:asgi",
+    "Starlette": "on_starlette:asgi",
+    "raw WSGI": "on_raw:wsgi",
+    "Flask": "on_flask:wsgi",
+}
+
+
+def measure(sheet):
+    for name, app in APPS.items():
+        with new_site() as site, ExitStack() as running:
+            site.write("hypercorn.toml", "keep_alive_max_requests = 100_000_000")
+            programs = {
+                server: running.enter_context(started(site, line.format(app=app)))
+                for server, line in LINES[app.partition(":")[2]].items()
+            }
+            for _ in range(2):
+                for server, program in programs.items():
+                    if server != PLAIN:
+                        rate, cost = _cost(program, _h2load)
+                        sheet.add(RATE, name, server, rate)
+                        sheet.add(CPU, name, server, cost)
+                    if server in (OURS, PLAIN) and name.startswith("raw"):
+                        sheet.add(HTTP1, name, server, _cost(program, _wrk)[1])
+
+
+def _cost(program, load):
+    """Each load lasts a second, so its rate is its count."""
+    before = cpu_seconds(program)
+    rate = load(program)
+    return rate, (cpu_seconds(program) - before) / rate * 1e6
+
+
+def _h2load(program):
+    url = f"http://127.0.0.1:{program.port}/"
+    text = program.site.execute("h2load", "-c4", "-m8", "-D1", url).stdout
+    return int(re.search(r"(\d+) 2xx, 0 3xx, 0 4xx, 0 5xx", text)[1])
+
+
+def _wrk(program):
+    return wrk(program.site, program.port, seconds=1)[0]
+
+
+def judge(sheet):
+    for name, app in APPS.items():
+        costs, rates = sheet.row(CPU, name), sheet.row(RATE, name)
+        least = min(costs["gunicorn"], costs["hypercorn"])
+        sheet.target(f"{name}: CPU, ours / gunicorn or hypercorn", costs[OURS] / least, "≤", 0.5)
+        if app.endswith("asgi"):
+            sheet.target(f"{name}: rate, ours / uvicorn", rates[OURS] / rates["uvicorn"], "≥", 1)
