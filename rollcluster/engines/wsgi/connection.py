@@ -8,6 +8,7 @@ import os
 import socket
 import ssl
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -16,6 +17,9 @@ from wsgiref.types import WSGIEnvironment
 from rollcluster.common import native
 from rollcluster.common.descriptors import lift, open_socket
 from rollcluster.engines.base import HttpEngine, IdleConnection
+from rollcluster.engines.forwarding import SOCKET_PEER
+from rollcluster.engines.http2 import HTTP2_PREFACE
+from rollcluster.engines.proxy_protocol import Endpoint, ProxyHeader, ProxyRules
 from rollcluster.engines.tcp import seconds_since_data
 from rollcluster.engines.wsgi.request import RequestReader, RequestRules
 from rollcluster.settings import MB
@@ -31,6 +35,7 @@ _TLS_RECORD = 16 * 1024
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 Address = Any  # as the socket module gives it: a tuple for TCP, else a path
+Announced = tuple[Endpoint | None, Endpoint | None]  # the client and the server, by a PROXY header
 
 
 class TlsStream:
@@ -65,7 +70,7 @@ class TlsStream:
 class HttpConnection:
     __slots__ = (
         "_open", "_stream", "active", "address", "fd", "idle_deadline", "is_counted", "is_tcp",
-        "is_tls", "movable", "peer", "reader", "received", "server", "sock",
+        "is_tls", "movable", "opening", "peer", "preface", "reader", "received", "server", "sock",
     )  # fmt: skip
 
     def __init__(
@@ -76,22 +81,31 @@ class HttpConnection:
         all_open: set["HttpConnection"],
         pinned: bool,
     ) -> None:
-        self.sock = sock
         self.fd = sock.fileno()
-        self.address = address  # empty on a unix socket
-        self.reader = reader
         self.is_tcp = bool(address)
-        self.is_tls = isinstance(sock, ssl.SSLSocket)
-        self.movable = not (self.is_tls or pinned)
         self.peer: tuple[str, int] | None = None  # as in `IdleConnection`
         self.server: tuple[str, int] | None = None
+        # Reads what precedes the first request, and says whether it is done.
+        self.opening: Callable[[HttpConnection], bool] | None = None
+        self.preface = b""  # what has arrived, while it is or may be HTTP/2
         self.received = 0
         self.is_counted = False  # its request is, towards max_requests
         self.active = 0.0  # when this worker last left it idle
         self.idle_deadline = 0.0
-        self._stream = TlsStream(sock) if isinstance(sock, ssl.SSLSocket) else sock
         self._open = all_open
+        self.set_up(sock, address, reader, pinned)
         all_open.add(self)
+
+    def set_up(
+        self, sock: socket.socket, address: str, reader: RequestReader, pinned: bool
+    ) -> None:
+        """Again after a PROXY header, which changes all these."""
+        self.sock = sock
+        self.address = address  # empty on a unix socket
+        self.reader = reader
+        self.is_tls = isinstance(sock, ssl.SSLSocket)
+        self.movable = not (self.is_tls or pinned)
+        self._stream = TlsStream(sock) if isinstance(sock, ssl.SSLSocket) else sock
 
     @property
     def can_move_now(self) -> bool:
@@ -106,12 +120,15 @@ class HttpConnection:
         self.idle_deadline = idle_deadline
 
     def read(self) -> bool:
-        """Parse what has arrived, and say whether a request is complete.
+        """Parse what has arrived, and say whether a request is complete, or HTTP/2 has begun.
 
         Raises `BadRequest`, or `OSError` if the client has hung up.
         """
+        while self.opening:
+            if not self.opening(self):
+                return False
         reader = self.reader
-        if reader.is_complete or (reader.unparsed and reader.feed_unparsed()):
+        if self.preface or reader.is_complete or (reader.unparsed and reader.feed_unparsed()):
             return True
         enough = self.received + MAX_READ
         size = MAX_READ if reader.request and reader.disk else _READ
@@ -195,7 +212,8 @@ class HttpConnection:
     def as_idle(self) -> IdleConnection:
         """What another worker needs to go on with it."""
         deadline = self.idle_deadline or monotonic() + STALL_LIMIT
-        return IdleConnection(self.fd, deadline, self.reader.replay or b"", self.peer, self.server)
+        received = self.preface or self.reader.replay or b""
+        return IdleConnection(self.fd, deadline, received, self.peer, self.server)
 
     def detach(self) -> None:
         """Like `close`, but the descriptor stays open, in the mode that other workers expect."""
@@ -213,6 +231,9 @@ class ConnectionFactory:
         self.tls = engine.tls
         self._trusts = engine.proxies.trusts
         self._constant = constant
+        reads_header = engine.settings.proxy_protocol != "off"
+        self._proxy_rules = ProxyRules(engine.settings) if reads_header else None
+        self._tell_version = _tell_version if engine.settings.http2 else None
         self._listening = [listener.getsockname() for listener in engine.listeners]
 
     def environ_at(self, server: Address) -> WSGIEnvironment:
@@ -227,20 +248,40 @@ class ConnectionFactory:
         common: WSGIEnvironment,
         plain: bool = False,
         pinned: bool = False,
+        announced: Announced = (None, None),
     ) -> HttpConnection:
         """Take over a socket. Raises `OSError` if the client has left."""
-        environ = common.copy()
-        if self.tls and not plain:
-            sock = self.tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
-            environ["wsgi.url_scheme"] = "https"
-        environ["gunicorn.socket"] = sock
-        if isinstance(peer, tuple):
-            environ["REMOTE_ADDR"] = address = peer[0]
-            environ["REMOTE_PORT"] = str(peer[1])
-        else:
-            environ["REMOTE_ADDR"] = address = ""
-        reader = RequestReader(self._rules, environ, self._trusts(address))
-        return HttpConnection(sock, address, reader, self.open, pinned)
+        address = peer[0] if isinstance(peer, tuple) else ""
+        if plain or not self._proxy_rules:
+            parts = self._parts(sock, peer, common, plain, announced)
+            connection = HttpConnection(*parts, self.open, pinned)
+            connection.is_tcp = bool(address)
+            connection.opening = self._tell_version
+            return connection
+        header = ProxyHeader(self._proxy_rules, sock, address)
+
+        def read_header(connection: HttpConnection) -> bool:
+            if not header.read():
+                return False
+            if self.tls and header.unparsed:
+                raise ConnectionAbortedError  # it is neither a header nor TLS
+            connection.peer, connection.server = ends = header.client, header.server
+            connection.set_up(*self._parts(sock, peer, common, False, ends), pinned)
+            connection.reader.preload(header.unparsed)
+            connection.opening = None if header.unparsed else self._tell_version
+            return True
+
+        # No other worker could tell that its header is still to come.
+        connection = HttpConnection(*self._parts(sock, peer, common, True), self.open, pinned=True)
+        connection.opening = read_header
+        return connection
+
+    def make_inner(self, outer: HttpConnection, fd: int) -> HttpConnection:
+        """One end of a socket pair, on which streams of an HTTP/2 connection come as HTTP/1.1."""
+        reader = outer.reader.twin({"SERVER_PROTOCOL": "HTTP/2.0"})
+        inner = HttpConnection(open_socket(fd), outer.address, reader, self.open, pinned=True)
+        inner.is_tcp = False
+        return inner
 
     def take_over(self, fd: int) -> HttpConnection:
         """Like `make`, for what another worker has accepted and not yet read from."""
@@ -251,17 +292,49 @@ class ConnectionFactory:
         connection = self._open(idle, plain=True, pinned=pinned)
         connection.peer, connection.server = idle.peer, idle.server
         connection.rest(min(idle.idle_deadline - self._keep_alive, monotonic()), idle.idle_deadline)
-        connection.reader.preload(idle.received)
+        if connection.opening:
+            connection.preface = idle.received
+        else:
+            connection.reader.preload(idle.received)
         return connection
 
     def _open(self, idle: IdleConnection, plain: bool, pinned: bool) -> HttpConnection:
         sock = open_socket(lift(idle.fd))
         try:
-            common = self.environ_at(idle.server or self._listener_of(sock.getsockname()))
-            return self.make(sock, idle.peer or sock.getpeername(), common, plain, pinned)
+            common = self.environ_at(self._listener_of(sock.getsockname()))
+            return self.make(
+                sock, sock.getpeername(), common, plain, pinned, (idle.peer, idle.server)
+            )
         except OSError:
             sock.close()
             raise
+
+    def _parts(
+        self,
+        sock: socket.socket,
+        peer: Address,
+        common: WSGIEnvironment,
+        plain: bool,
+        announced: Announced = (None, None),
+    ) -> tuple[socket.socket, str, RequestReader]:
+        environ = common.copy()
+        if self.tls and not plain:
+            sock = self.tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
+            environ["wsgi.url_scheme"] = "https"
+        environ["gunicorn.socket"] = sock
+        if isinstance(peer, tuple):
+            environ["REMOTE_ADDR"] = address = peer[0]
+            environ["REMOTE_PORT"] = str(peer[1])
+        else:
+            environ["REMOTE_ADDR"] = address = ""
+        client, server = announced
+        if client and server:  # by gunicorn's names
+            environ[SOCKET_PEER] = address
+            environ["PROXY_PROTOCOL"] = "TCP6" if ":" in client[0] else "TCP4"
+            environ["REMOTE_ADDR"], environ["REMOTE_PORT"] = client[0], str(client[1])
+            environ["PROXY_ADDR"], environ["PROXY_PORT"] = server[0], str(server[1])
+        reader = RequestReader(self._rules, environ, self._trusts(address))
+        return sock, environ["REMOTE_ADDR"], reader
 
     def _listener_of(self, local: Address) -> Address:
         """gunicorn names the server after its listener, which may be a wildcard."""
@@ -270,3 +343,16 @@ class ConnectionFactory:
             if any(name[:2] == wildcard for name in self._listening):
                 return wildcard
         return local
+
+
+def _tell_version(connection: HttpConnection) -> bool:
+    """Leaves the first bytes in `preface` if they are HTTP/2's, or else in the reader."""
+    while len(start := connection.preface) < len(HTTP2_PREFACE) and HTTP2_PREFACE.startswith(start):
+        if not (data := connection.receive()):
+            return False
+        connection.preface += data
+    if not start.startswith(HTTP2_PREFACE):
+        connection.reader.preload(start)
+        connection.preface = b""
+    connection.opening = None
+    return True

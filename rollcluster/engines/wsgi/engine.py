@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import partial
 from time import monotonic
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollcluster.app import steering
 from rollcluster.common import native
@@ -45,6 +45,9 @@ from rollcluster.engines.wsgi.upload import open_upload
 from rollcluster.engines.wsgi.websockets import LentSocket
 from rollcluster.wire.channel import close_all
 from rollcluster.wire.messages import StatusReport
+
+if TYPE_CHECKING:
+    from rollcluster.engines.http2.wsgi import Gateway
 
 BLOCKED_AFTER = 0.1
 OVERLOAD_WAIT = 0.25  # a client that has left after waiting this long is the sign of overload
@@ -91,6 +94,11 @@ class WsgiEngine(HttpEngine):
         self._rules = ResponseRules(
             settings, self._transfers, self.activity, self._handler.reporter.headers
         )
+        self._gateway: Gateway | None = None
+        if settings.http2:
+            from rollcluster.engines.http2 import wsgi as http2
+
+            self._gateway = http2.Gateway(settings, self._serve_inner)
         self._busy: dict[WsgiResponse, Any] = {}  # each with the thread that runs the app for it
         self._websockets: dict[WsgiResponse, LentSocket] = {}
         self._backlog_ends: Sequence[int] = ()
@@ -106,11 +114,15 @@ class WsgiEngine(HttpEngine):
             native.Thread(self._transfers.run),
             native.Thread(partial(relay, self._scheduler)),
         ]
+        if self._gateway:
+            helpers.append(native.Thread(self._gateway.run))
         try:
             self._run_requests()
         finally:
             self._scheduler.stop()
             self._transfers.stop("the worker has failed")
+            if self._gateway:
+                self._gateway.stop()
             for helper in helpers:
                 helper.join()
 
@@ -228,13 +240,16 @@ class WsgiEngine(HttpEngine):
         # Asked before and after, so that no connection is missed on its way in or out.
         has_backlog = self._has_backlog()
         connections = self._connections.open.copy()
+        sessions = 0
+        if self._gateway:
+            self._gateway.is_leaving, sessions = self._leaving, self._gateway.count
         has_backlog |= self._has_backlog()
         connections -= {response.connection for response in list(self._busy) if response.is_cut}
         self.activity.set_queue(threads=self.capacity, queued=self._scheduler.queued)
         return StatusReport(
             self.activity.requests,
             self.activity.errors,
-            connections=max(len(connections), has_backlog, 0),
+            connections=max(len(connections) + sessions, has_backlog),
             movable=sum(each.movable and each not in self._transfers for each in connections),
             blocked=self._scheduler.busy_for() > BLOCKED_AFTER,
         )
@@ -294,6 +309,9 @@ class WsgiEngine(HttpEngine):
         else:
             if is_ready is None:
                 self._scheduler.park(connection)  # which releases it
+            elif is_ready and connection.preface and self._gateway:
+                self._gateway.take(connection, connection.preface)
+                self._connections.open.discard(connection)
             elif is_ready and not connection.reader.owes_continue:
                 self._attend(connection, arrival, thread)
             elif connection.reader.has_begun:
@@ -422,6 +440,11 @@ class WsgiEngine(HttpEngine):
         now = monotonic()
         connection.rest(now, now + self._keep_alive)
         self._scheduler.park(connection)
+
+    def _serve_inner(self, outer: HttpConnection, fd: int) -> None:
+        inner, now = self._connections.make_inner(outer, fd), monotonic()
+        inner.rest(now, now + STALL_LIMIT)
+        self._scheduler.park(inner)
 
     def _await_first_byte(self, connection: HttpConnection) -> None:
         now = monotonic()

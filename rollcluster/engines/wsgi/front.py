@@ -10,6 +10,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from rollcluster.app import steering
 from rollcluster.engines.base import HttpEngine
+from rollcluster.engines.forwarding import SOCKET_PEER
 from rollcluster.engines.limits import Refusal
 from rollcluster.wire.messages import Origin
 
@@ -61,7 +62,7 @@ class WsgiFront:
             if name.startswith("HTTP_")
         }
         origin = None
-        if port := environ.get("REMOTE_PORT"):
+        if (port := environ.get("REMOTE_PORT")) and SOCKET_PEER not in environ:
             origin = Origin(environ["REMOTE_ADDR"], int(port), int(environ["SERVER_PORT"]))
         action = self.routes[environ["PATH_INFO"]]
         status, response_headers, body = steering.answer(

@@ -200,6 +200,10 @@ class RequestReader:
     def disk(self) -> int:
         return self._spool.end if self._spool else 0
 
+    def twin(self, changes: WSGIEnvironment) -> "RequestReader":
+        """A new reader for requests of the same client."""
+        return RequestReader(self._rules, self._base | changes, self._from_proxy)
+
     def feed(self, data: bytes) -> bool:
         """Parse more, and say whether the request is complete. May raise `BadRequest`."""
         parser, chunks = self._parser, self._chunks
