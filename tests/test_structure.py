@@ -3,6 +3,7 @@
 import ast
 import sys
 from collections import Counter
+from graphlib import TopologicalSorter
 
 from tests.support.site import ROOT
 
@@ -59,8 +60,19 @@ def test_the_master_imports_nothing_of_the_apps_processes():
 
 
 def test_a_worker_imports_nothing_of_the_masters():
-    reached = reached_from(["runner", "engines", "template"])
+    reached = reached_from([*APPS_SIDE, "peers", "contrib"])
     assert {name: reached[name] for name in within(reached, MASTERS_SIDE[:3])} == {}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Even for their types alone."""
+    needs = {
+        module: {name for node in ast.walk(tree) for name in named_by(node)}
+        & TREES.keys() - {module}
+        for module, tree in TREES.items()
+        if module != "rollcluster"  # it loads each public name at its first use
+    }
+    TopologicalSorter(needs).prepare()
 
 
 def test_the_pure_modules_import_no_clock_and_no_io():

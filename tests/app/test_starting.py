@@ -113,7 +113,7 @@ def assert_one_line(site, result, *expected):
         ("probe:wsgi -b 8000", ["write HOST:PORT"]),
         ("probe:wsgi -b unix:probe.py", ["is not a socket"]),
         ("probe:wsgi --pid probe.py", ["is not a pid file"]),
-        ("probe:wsgi --certfile none.pem", ["cannot load TLS"]),
+        ("probe:wsgi --certfile none.pem", ["none.pem does not exist"]),
         ("probe:wsgi --env-file none", ["does not exist"]),
         ("probe:wsgi --chdir none", ["cannot enter"]),
         ("probe:wsgi --user no-such-user", ["there is no user"]),

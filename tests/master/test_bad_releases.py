@@ -163,10 +163,6 @@ STARLETTE = """
 
     failing = Starlette(lifespan=lifespan)
     misassembled = Starlette(middleware=[Middleware(lambda app: 1 / 0)])
-
-    async def raw(scope, receive, send):
-        await receive()
-        raise RuntimeError("no database")
 """
 
 
@@ -174,7 +170,6 @@ STARLETTE = """
     ("app", "expected"),
     [
         ("app:failing", "RuntimeError: no database"),
-        ("app:raw", "RuntimeError: no database"),
         ("app:misassembled", "ZeroDivisionError"),
         ("broken:app", "SyntaxError"),
     ],

@@ -48,11 +48,12 @@ def test_a_fork_that_fails_costs_neither_the_template_nor_the_service(site):
         1,
         """
         import errno
+        from rollcluster.common import native
         def fork(fork=os.fork):
             if noted("full"):
                 raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
             return fork()
-        os.fork = fork
+        native.fork = fork
         """,
     )
     cluster = site.run("wsgi", "--preload")

@@ -316,6 +316,8 @@ def test_a_sole_holder_stops_first_only_if_the_import_may_have_failed_on_its_loc
         world.step(world.due.pop(0))
     if stops:
         assert orders(world.step(e.LoadFailed(world.loading.pop(), failure))) == [("boot", 0)]
+        assert 2 not in world.outcomes  # until the old release serves again
+        world.step(world.due.pop())
     assert world.outcomes[2] == failure
 
 

@@ -20,7 +20,7 @@ from rollcluster.master.processes.adoption import RunningHooks, RunningRelease, 
 from rollcluster.master.processes.children import Children
 from rollcluster.master.processes.driver import Driver
 from rollcluster.master.processes.hook_relay import HookRelay
-from rollcluster.master.processes.sources import Sources
+from rollcluster.master.processes.sources import KeptSources
 from rollcluster.master.processes.template import ReleaseError, TemplateProcess
 from rollcluster.master.rollout import events as e
 from rollcluster.settings import FixedSettings, Settings
@@ -72,8 +72,8 @@ class Release:
         self._in_loop = False
         self._start_seconds: float | None = None  # its slowest
         self._last_start_seconds: float | None = last._start_seconds if last else None
-        self._sources = Sources()
-        self._last_sources: Sources | None = last._sources if last else None
+        self._sources = KeptSources()
+        self._last_sources: KeptSources | None = last._sources if last else None
         self._restoring = asyncio.Lock()
         self._keeping = asyncio.Lock()
         self._is_retired = False
@@ -189,7 +189,7 @@ class Release:
         self.imported, self.settings = running.imported, running.imported.settings
         self.identity, self.fingerprint = running.identity, running.fingerprint
         self.id, self._in_loop = running.id, running.in_loop
-        self._sources, self.is_first_start = Sources(running.sources), False
+        self._sources, self.is_first_start = KeptSources(running.sources), False
         self._start_seconds = running.start_seconds
         self.preloads = self.settings.preload == "always"
         if running.template:

@@ -19,7 +19,7 @@ class KeptFile(Struct, frozen=True, array_like=True):
     module: KeptModule
 
 
-class Sources:
+class KeptSources:
     """Modules go by their paths. `names` maps those to the modules' names."""
 
     def __init__(self, files: dict[str, KeptFile] | None = None) -> None:
@@ -27,7 +27,7 @@ class Sources:
         self.began_ns = time.time_ns()
         self._before_import: dict[str, KeptFile] = {}
 
-    def begin(self, last: "Sources | None") -> None:
+    def begin(self, last: "KeptSources | None") -> None:
         """Before the import, read the last release's modules, to notice an overwrite meanwhile."""
         self.began_ns = time.time_ns()
         if last:

@@ -37,12 +37,12 @@ class Rollout:
     is_load_due: bool = True
     vacated: Slot | None = None  # its worker has stopped before the import
     reached: list[Slot] = field(default_factory=list)
-    finished: int = 0  # how many of `reached` have settled
+    finished: int = 0  # how many of `reached` are filled
     rest_until: float = 0
     exit_due: float = 0
-    on_trial: bool = False
+    is_watching_canary: bool = False
     old_before: Tally = field(default_factory=Tally)
-    old_at_trial: dict[int, Tally] = field(default_factory=dict)
+    old_at_canary: dict[int, Tally] = field(default_factory=dict)
     failure: e.Failure | None = None
 
 
@@ -259,11 +259,11 @@ class Machine:
 
     def _replace(self, rollout: Rollout, plan: e.Plan, now: float) -> bool:
         slots = self._slots_of(plan)
-        if rollout.on_trial and (reason := self._judge(rollout)):
+        if rollout.is_watching_canary and (reason := self._judge(rollout)):
             self._fail(e.Failure(reason))
             return True
         pending = [slot for slot in rollout.reached[rollout.finished :] if slot in slots]
-        if not all(self.slots.is_settled(slot, plan.generation) for slot in pending):
+        if not all(self.slots.is_filled(slot, plan.generation) for slot in pending):
             return False
         remaining = [slot for slot in slots if slot not in rollout.reached]
         if rollout.finished < len(rollout.reached):
@@ -273,7 +273,7 @@ class Machine:
             return True
         if now < rollout.rest_until or (remaining and self._waits_for_memory(rollout, now)):
             return False
-        rollout.on_trial = False
+        rollout.is_watching_canary = False
         if remaining:
             # At first start nothing serves yet, so there is no reason to go one by one.
             rollout.reached += [self._next_slot(remaining, plan)] if self.current else remaining
@@ -300,14 +300,14 @@ class Machine:
         rollout.rest_until = now + plan.pause if more else now
         rollout.exit_due = now if plan.together else now + EXIT_PATIENCE
         if _is_at_canary(rollout, plan):
-            rollout.on_trial = True
+            rollout.is_watching_canary = True
             rollout.rest_until = max(rollout.rest_until, now + plan.canary)
-            rollout.old_at_trial = {w.key: _tally(w) for w in self._web_workers(old=True)}
+            rollout.old_at_canary = {w.key: _tally(w) for w in self._web_workers(old=True)}
             self._report(rollout, f"watching the canary for {plan.canary:g}s")
 
     def _judge(self, rollout: Rollout) -> str | None:
         meanwhile = Tally.total(
-            _tally(worker).since(rollout.old_at_trial.get(worker.key, Tally()))
+            _tally(worker).since(rollout.old_at_canary.get(worker.key, Tally()))
             for worker in self._web_workers(old=True)
         )
         new = Tally.total(map(_tally, self._web_workers(old=False)))

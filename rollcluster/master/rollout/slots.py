@@ -199,7 +199,7 @@ class SlotTable:
     def of(self, slot: Slot) -> list[WorkerState]:
         return [worker for worker in self.workers.values() if worker.slot == slot]
 
-    def is_settled(self, slot: Slot, generation: int) -> bool:
+    def is_filled(self, slot: Slot, generation: int) -> bool:
         accepting = [w for w in self.workers.values() if w.slot == slot and w.accepting]
         return [(w.phase, w.generation) for w in accepting] == [(Phase.SERVING, generation)]
 
