@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from rollcluster.common import native
 from rollcluster.common.descriptors import LOW_DESCRIPTORS, lift, open_socket
 from rollcluster.engines.backlog import StopQueue
-from rollcluster.engines.wsgi.connection import ConnectionFactory, HttpConnection
+from rollcluster.engines.wsgi.connection import HttpConnection
+from rollcluster.engines.wsgi.factory import ConnectionFactory
 
 
 class Acceptor:

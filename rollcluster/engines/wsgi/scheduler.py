@@ -20,7 +20,8 @@ from time import monotonic
 
 from rollcluster.common import native
 from rollcluster.engines.base import IdleConnection
-from rollcluster.engines.wsgi.connection import ConnectionFactory, HttpConnection
+from rollcluster.engines.wsgi.connection import HttpConnection
+from rollcluster.engines.wsgi.factory import ConnectionFactory
 from rollcluster.engines.wsgi.listeners import Acceptor, DescriptorBudget, StopAcceptor
 from rollcluster.engines.wsgi.shared import SharedQueue
 from rollcluster.engines.wsgi.transfers import OUT_OF_DESCRIPTORS

@@ -44,6 +44,8 @@ class SharedQueue:
     def put(self, arrival: float, connection: IdleConnection) -> bool:
         """False if there is no room, as it holds a few hundred. The caller closes its own copy."""
         entry = msgspec.msgpack.encode((arrival, connection))
+        if len(entry) > _LARGEST_ENTRY:
+            return False
         try:
             socket.send_fds(self._inlet, [entry], [connection.fd])
         except OSError:
