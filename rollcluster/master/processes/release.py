@@ -120,7 +120,7 @@ class Release:
         return imported
 
     async def load_again(self, generation: int) -> wire.Imported:
-        """For a rollback: from its template if that was kept, or else from its directory."""
+        """For a rollback to a release whose template was kept."""
         assert self.imported
         self.generation, self._is_retired = generation, False
         await self._restore_template()
