@@ -30,12 +30,16 @@ get_ident: Callable[[], int] = _original("_thread", "get_ident")
 poll: "Callable[[], select.poll]" = _original("select", "poll")
 sleep: Callable[[float], None] = _original("time", "sleep")
 waitpid: Callable[[int, int], tuple[int, int]] = _original("os", "waitpid")
-if sys.platform == "linux":
-    epoll: "Callable[[], select.epoll]" = _original("select", "epoll")
 
 _fork: Callable[[], int] = _original("os", "fork")
 _start_thread = _original("_thread", "start_new_thread")
 _main_thread = get_ident()
+
+
+def epoll() -> "select.epoll":
+    """Looked up late, since only Linux has it."""
+    made: select.epoll = _original("select", "epoll")()
+    return made
 
 
 class Thread:

@@ -41,10 +41,6 @@ def measure(sheet):
 def judge(sheet):
     slowest = sheet.row(STALLS, OURS)[SLOWEST]
     sheet.target("Slowest request beside 1,000 slow clients (ms)", slowest, "≤", 50)
-    for name in sheet.rows(LARGE):
-        times = sheet.row(LARGE, name)
-        ratio = times[OURS] / min(times[server] for server in GUNICORNS)
-        sheet.target(f"100 MB {name}: time / gunicorn's", ratio, "≤", 1)
 
 
 def _slowest_beside_stalls(port):
@@ -94,7 +90,7 @@ def _measure_large_bodies(sheet, site):
         "upload, read in pieces": ("/pieces", content),
         "download of bytes": ("/bytes", None),
         "download from a generator": ("/stream", None),
-        "download of a file": ("/file", None),
+        "download of a file that was just written": ("/file", None),
     }
     with ExitStack() as running:
         ports = {

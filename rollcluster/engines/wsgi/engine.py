@@ -341,7 +341,7 @@ class WsgiEngine(HttpEngine):
         if wait > _LONG_WAIT:
             if connection.is_tcp:  # its end may have come while it was queued
                 wait = min(wait, connection.quiet_for())
-            is_abandoned = wait > _LONG_WAIT and self._is_abandoned(connection, request, wait)
+            is_abandoned = self._is_abandoned(connection, request, wait)
         elif not (connection.is_tcp or connection.active) and connection.has_event():
             # Nothing tells how long it was in a unix socket's queue, but it was too long.
             self._scheduler.note_overload()
@@ -377,13 +377,9 @@ class WsgiEngine(HttpEngine):
 
     def _is_abandoned(self, connection: HttpConnection, request: WsgiRequest, wait: float) -> bool:
         """Whether to skip a request whose client has closed, or perhaps only half closed."""
-        is_long = wait > OVERLOAD_WAIT
-        if not (is_long or self._scheduler.is_overloaded) or not connection.has_event(
-            select.POLLRDHUP
-        ):
+        if wait <= OVERLOAD_WAIT or not connection.has_event(select.POLLRDHUP):
             return False
-        if is_long:
-            self._scheduler.note_overload()
+        self._scheduler.note_overload()
         # Any other method may have been sent for its effect. It runs unless the queue is so long
         # that the kernel's would have overflowed.
         longest = min(self.settings.backlog, self._scheduler.descriptors.first_spare // 2)

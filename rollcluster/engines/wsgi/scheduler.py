@@ -91,10 +91,6 @@ class Scheduler:
     def idle_count(self) -> int:
         return len(self._idle)
 
-    @property
-    def is_overloaded(self) -> bool:
-        return monotonic() < self._overloaded_until
-
     def fileno(self) -> int:
         """Readable when something has arrived."""
         return self._epoll.fileno()

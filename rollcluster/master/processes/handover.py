@@ -44,12 +44,8 @@ class ConnectionMover:
 
     def place(self, offer: wire.Offer, fds: Sequence[int], sender: WorkerProcess) -> None:
         """Pass a batch on, and tell the sender what was taken. Some descriptors may be missing."""
-        if not self._machine.stopping and not self._homes():
-            now = time.monotonic()
-            self.hold(
-                HeldConnection(each.fd, each.idle_deadline - now, *each[2:])
-                for each in offer.received_with(fds)
-            )
+        if self._must_hold(sender):
+            self._hold_idle(offer.received_with(fds))
             sender.send(wire.Taken([index < len(fds) for index in range(len(offer.connections))]))
         else:
             self._move(offer, fds, sender)
@@ -65,10 +61,21 @@ class ConnectionMover:
             self._move(wire.Offer(idle), [each.fd for each in batch], None)
 
     def tick(self) -> None:
+        self.place_held()
         while self._shedding:  # an unused quota would move connections long after the need
             self._shedding.pop().send(wire.Shed(0))
         if not self._machine.rollout and not self._machine.restarting:
             self._balance(self._homes(), time.monotonic())
+
+    def _must_hold(self, sender: WorkerProcess | None) -> bool:
+        """A sender may have withdrawn by itself, and not have said so yet."""
+        return not self._machine.stopping and all(home is sender for home in self._homes())
+
+    def _hold_idle(self, connections: Iterable[wire.IdleConnection]) -> None:
+        now = time.monotonic()
+        self.hold(
+            HeldConnection(each.fd, each.idle_deadline - now, *each[2:]) for each in connections
+        )
 
     def _homes(self) -> list[WorkerProcess]:
         if self._machine.stopping:
@@ -94,6 +101,7 @@ class ConnectionMover:
     async def _offer_around(
         self, offer: wire.Offer, fds: Sequence[int], sender: WorkerProcess | None
     ) -> None:
+        kept: list[wire.IdleConnection] = []
         taken, tried = [False] * len(offer.connections), {sender}
         try:
             while left := [index for index in range(len(fds)) if not taken[index]]:
@@ -110,8 +118,14 @@ class ConnectionMover:
                 for share, answer in zip(shares.values(), answers, strict=True):
                     for index, was_taken in zip(share, await answer, strict=False):
                         taken[index] = was_taken
+            if self._must_hold(sender):  # the last home has withdrawn meanwhile
+                kept = [
+                    each for index, each in enumerate(offer.received_with(fds)) if not taken[index]
+                ]
+                self._hold_idle(kept)
+                taken[: len(fds)] = [True] * len(fds)
         finally:
-            close_all(fds)
+            close_all(set(fds) - {each.fd for each in kept})
             if sender:
                 sender.send(wire.Taken(taken))
 
