@@ -27,7 +27,7 @@ def measure(sheet):
                 column: running.enter_context(started(site, command))
                 for column, command in (("the peer", line), (FRONT, f"rollcluster {line}"))
             }
-            for _ in range(3):
+            for _ in range(2):
                 for column, program in programs.items():
                     rate, _ = wrk(site, program.port, seconds=1, headers=BROWSER)
                     sheet.add(RATE, name, column, rate)

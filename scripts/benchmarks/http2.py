@@ -43,7 +43,7 @@ def measure(sheet):
                 server: running.enter_context(started(site, line.format(app=app)))
                 for server, line in LINES[app.partition(":")[2]].items()
             }
-            for _ in range(2):
+            for _ in range(1):
                 for server, program in programs.items():
                     if server != PLAIN:
                         rate, cost = _cost(program, _h2load)
@@ -61,8 +61,9 @@ def _cost(program, load):
 
 
 def _h2load(program):
+    """With so many connections that none reaches its limit of streams."""
     url = f"http://127.0.0.1:{program.port}/"
-    text = program.site.execute("h2load", "-c4", "-m8", "-D1", url).stdout
+    text = program.site.execute("h2load", "-c16", "-m4", "-D1", url).stdout
     return int(re.search(r"(\d+) 2xx, 0 3xx, 0 4xx, 0 5xx", text)[1])
 
 

@@ -220,6 +220,8 @@ def test_a_slow_reader_holds_the_app_back_and_limits_end_a_connection(site, star
             client.h2.reset_stream(1 + 2 * count)
         client.wait(lambda: client.is_closed)
         assert [code for code, _ in client.goaways] == ["NO_ERROR", "ENHANCE_YOUR_CALM"]
+    load = site.execute("h2load", "-m50", "-n5000", f"http://127.0.0.1:{cluster.port}/once")
+    assert f" {len(site.notes('ran'))} 2xx" in load.stdout  # the end of a long life cuts nothing
     assert cluster.get()["pid"] == worker.pid
     assert "Traceback" not in cluster.log
 

@@ -18,9 +18,11 @@ from rollcluster.engines.base import HEAD_TIMEOUT, STOP_LINGER
 from rollcluster.settings import Settings
 
 HIGH_WATER = 256 * 1024  # of what waits in memory, for a stream or a socket
-MAX_RESETS = 256  # as in zttp, which counts only the client's
+# zttp cuts a connection after this many in all its life, so we ask the client to move before that.
+MAX_STREAMS, MAX_RESETS = 4096, 256
 
 _ROUND_TRIP = 1.0
+_PAUSE, _LONGEST_WAIT, _BURST = 0.5, 2.0, 200  # for a pause in a client's streams
 _ANY_STREAM = 2**31 - 1
 # zttp offers WebSockets over HTTP/2, which browsers would then use in place of HTTP/1.1.
 _OFFERS_CONNECT, _OFFERS_NO_CONNECT = b"\0\x08\0\0\0\x01", b"\0\x08\0\0\0\0"
@@ -51,9 +53,10 @@ class Http2Session(ABC, Generic[S]):
         self.streams: dict[int, S] = {}  # until their answers are whole
         self.last_used = self._all_sent = monotonic()
         self._keep_alive = settings.keep_alive or _ROUND_TRIP
-        self._newest = self._resets = 0
+        self._newest = self._begun = self._resets = 0
         self._last_served = _ANY_STREAM
         self._second_goaway = math.inf
+        self._patience: tuple[float, int] | None = None
 
     @abstractmethod
     def open(self, request: zttp.Request) -> S | None:
@@ -118,9 +121,8 @@ class Http2Session(ABC, Generic[S]):
         now = monotonic()
         quiet = 0 if self.streams else now - self.last_used
         is_sending = self.conn.has_pending_send() or self.has_unsent()
-        # Some clients give up on a connection that goes away before their first request.
-        if is_leaving and (self._newest or quiet > _ROUND_TRIP):
-            self.go_away()
+        if is_leaving or self._begun > MAX_STREAMS - 4 * _BURST:
+            self._go_away_in_a_pause(now)
         if quiet > self._keep_alive and not is_sending:
             self.go_away()
         if not is_sending:
@@ -139,12 +141,22 @@ class Http2Session(ABC, Generic[S]):
         while self.streams:
             self.streams.popitem()[1].abandon()
 
+    def _go_away_in_a_pause(self, now: float) -> None:
+        """Chromium fails the requests that it is just starting, as when it has read a page."""
+        self._patience = self._patience or (now + _LONGEST_WAIT, self._begun + _BURST)
+        until, most = self._patience
+        if now > min(self.last_used + _PAUSE, until) or self._begun > most:
+            self.go_away()
+
     def _begin(self, request: zttp.Request) -> None:
         stream_id = request.stream_id
         if stream_id > self._last_served:
             self.reset(stream_id, H2ErrorCode.REFUSED_STREAM)
             return
-        self._newest = stream_id
+        self._newest, self.last_used = stream_id, monotonic()
+        self._begun += 1
+        if self._begun == MAX_STREAMS - 2 * _BURST:
+            self.go_away()
         if request.method == b"CONNECT":
             self.reset(stream_id, H2ErrorCode.HTTP_1_1_REQUIRED)
         elif not request.target.isascii():
@@ -155,9 +167,9 @@ class Http2Session(ABC, Generic[S]):
     def _note_reset(self, stream_id: int) -> None:
         self._drop(stream_id)
         self._resets += 1
-        if self._resets == MAX_RESETS // 2:  # so that an honest client never reaches the limit
+        if self._resets == MAX_RESETS // 2:
             self.go_away()
-        elif self._resets > MAX_RESETS:
+        elif self._resets > MAX_RESETS:  # zttp does not count those that it makes itself
             self.conn.close(H2ErrorCode.ENHANCE_YOUR_CALM, self._newest)
             raise zttp.RemoteProtocolError("too many streams were reset")
 
