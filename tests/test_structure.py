@@ -18,7 +18,8 @@ APPS_SIDE = ("template", "runner", "engines", "app", "cache.client", "tasks.clie
 MASTERS_SIDE = ("master", "control", "fleet", "cache.server", "tasks.server")
 PURE = (
     "master.rollout", "tasks.server.dispatch", "tasks.server.estimates", "fleet.state",
-    "fleet.snapshots", "cache.state", "cache.memory", "cache.server.options",
+    "fleet.snapshots", "cache.state", "cache.memory", "cache.server.options", "cache.locks",
+    "cache.listing", "master.incidents", "control.rollback",
 )  # fmt: skip
 IMPURE = {"asyncio", "logging", "select", "signal", "socket", "subprocess", "threading", "time"}
 

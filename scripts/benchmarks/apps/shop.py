@@ -12,7 +12,7 @@ from starlette.routing import Route
 
 KEYS = keys_of(1000)
 requests = itertools.count()
-cache = (Redis if os.environ["CACHE"] == "Redis" else Rollcluster)(RECORD)
+cache = (Redis if os.environ["CACHE"] == "Redis" else Rollcluster)()
 cache.fill(KEYS, RECORD)
 
 
