@@ -3,7 +3,6 @@
 import asyncio
 import math
 import sys
-import threading
 import time
 from collections.abc import Awaitable
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import Any
 from rollcluster import hooks, worker
 from rollcluster.app.context import context
 from rollcluster.common import native
+from rollcluster.common.descriptors import borrowed_socket
 from rollcluster.engines.base import Engine, Stall
 from rollcluster.engines.eventloop import empty_loop
 from rollcluster.runner.outbox import BufferedChannel
@@ -32,7 +32,7 @@ class TaskEngine(Engine):
         self._work: wire.Submit | None = None
         self._unconfirmed: list[object] = []  # each Open, until the master has echoed its Close
         self._is_open = False
-        self._stopped = threading.Event()
+        self._stopped = native.Event()
         self._requests = self._errors = 0
         self._channel = BufferedChannel(context.dial(), wire.to_executor)
         given = next(iter(service.performance[worker.id :]), None)
@@ -73,8 +73,9 @@ class TaskEngine(Engine):
 
     def stop(self) -> bool:
         self._stopped.set()
-        with suppress(OSError):
-            self._channel.sock.shutdown(0)
+        # Not through the channel's own socket, which may be gevent's and bound to the main thread.
+        with suppress(OSError), borrowed_socket(self._channel.fileno()) as sock:
+            sock.shutdown(0)
         return self._work is None
 
     def running(self) -> set[object]:

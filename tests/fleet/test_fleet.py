@@ -252,6 +252,9 @@ def test_reload_and_rollback_go_host_by_host_and_stop_at_the_first_failure(site,
     hosts = [fleet.host(name, "--keep-previous=100", code=SINGLETON) for name in "abc"]
     wait_until_met(*hosts)
 
+    def plan():
+        return hosts[0].status()["fleet"]["rollback"]
+
     def deploy(version, **faults):
         for name in "abc":
             site.deploy(version, SINGLETON + "    " + faults.get(name, ""), into=name)
@@ -282,6 +285,8 @@ def test_reload_and_rollback_go_host_by_host_and_stop_at_the_first_failure(site,
         site.cli("reload", "--all", cwd="b").check_returncode()
         assert [host.get()["version"] for host in hosts] == [3, 3, 3]
         until(lambda: runners(site)[-1][2] == "3")
+        site.cli("rollback", cwd="b").check_returncode()
+        until(lambda: [each["returns_to"] is None for each in plan()] == [False, True, False])
         site.cli("rollback", "--all", cwd="a").check_returncode()
         assert [host.get()["version"] for host in hosts] == [1, 1, 1]
     assert not first.failures + last.failures
