@@ -1,101 +1,76 @@
 """Serves the control API on the master's loop."""
 
 import asyncio
-import logging
 import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing
 from importlib import import_module
 from typing import Self
 
-import uvicorn
-from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-
-from rollcluster.common.background import spawn
+from rollcluster.common.background import spawn, wait_until
 from rollcluster.common.control_socket import credentials
 from rollcluster.control.api import ControlApi
+from rollcluster.control.http import Handler, Request, Response, converse
 from rollcluster.master.parts import Master
 
 _LAST_REQUESTS = 0.03
+_LAST_ANSWERS = 1.0
 
 
 class ControlServer:
-    """An async context manager."""
+    """An async context manager. Connections that come after it are left for the next master."""
 
     def __init__(self, master: Master) -> None:
-        logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
-        resources, registration = master.resources, master.resources.registration
-        self._api = api = ControlApi(master)
-        self._on_file = _SocketServer(api.app, registration.socket)
-        self._others = [_SocketServer(api.app, registration.abstract_socket, _OwnUserOnly)]
-        if resources.control_socket:
-            self._others.append(_SocketServer(api.app, resources.control_socket))
-        if resources.admin:
-            self._others.append(_SocketServer(api.guarded, resources.admin))
-        if resources.control_socket or resources.admin:  # now, before an upgrade can replace it
-            import_module("rollcluster.control.metrics")
-        registration.on_new_socket = self._move_to
+        self._resources = master.resources
+        self._api = ControlApi(master)
+        self._servers: list[asyncio.Server] = []
+        self._answering = 0
 
     async def __aenter__(self) -> Self:
+        resources, registration, api = self._resources, self._resources.registration, self._api
+        if resources.control_socket or resources.admin:  # now, before an upgrade can replace it
+            import_module("rollcluster.control.metrics")
+        await self._listen(registration.abstract_socket, api.trusting, is_for_own_user=True)
+        if resources.control_socket:
+            await self._listen(resources.control_socket, api.trusting)
+        if resources.admin:
+            await self._listen(resources.admin, api.guarded)
+        registration.on_new_socket = lambda sock: spawn(self._move_to(sock))
+        await self._listen(registration.socket, api.trusting)  # last, as `_move_to` expects
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._resources.registration.on_new_socket = lambda _: None
         self._api.end_waits()
-        await asyncio.gather(*(server.finish() for server in [self._on_file, *self._others]))
-
-    def _move_to(self, sock: socket.socket) -> None:
-        removed, self._on_file = self._on_file, _SocketServer(self._api.app, sock)
-        spawn(removed.finish())
-
-
-class _OwnUserOnly(HttpToolsProtocol):
-    """For the abstract socket, which has no permissions."""
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        if credentials(transport.get_extra_info("socket"))[1] != os.geteuid():
-            transport.abort()
-
-
-class _SocketServer(uvicorn.Server):
-    """Starts at once, leaves signals to the master, and does not wake ten times a second."""
-
-    def __init__(
-        self,
-        app: ASGIApp,
-        sock: socket.socket,
-        protocol: type[asyncio.Protocol] = HttpToolsProtocol,
-    ) -> None:
-        config = uvicorn.Config(
-            app,
-            interface="asgi3",
-            http=protocol,
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            workers=1,
-            timeout_graceful_shutdown=1,
-        )
-        super().__init__(config)
-        self._ended = asyncio.Event()
-        # A copy, so that `rollcluster stop` sees the socket live until the master's last moment.
-        self._task = spawn(self.serve([sock.dup()]))
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
-
-    async def main_loop(self) -> None:
-        """New connections are left for the next master, and the last ones get their answers."""
-        await self._ended.wait()
-        for listening in self.servers:
-            listening.close()
+        for server in self._servers:
+            server.close()
         await asyncio.sleep(_LAST_REQUESTS)
+        await wait_until(lambda: not self._answering, _LAST_ANSWERS)
 
-    async def finish(self) -> None:
-        self._ended.set()
-        await asyncio.wait([self._task])
+    async def _move_to(self, sock: socket.socket) -> None:
+        self._servers.pop().close()
+        await self._listen(sock, self._api.trusting)
+
+    async def _listen(
+        self, sock: socket.socket, handle: Handler, *, is_for_own_user: bool = False
+    ) -> None:
+        async def answer(request: Request) -> Response:
+            self._answering += 1
+            try:
+                return await handle(request)
+            finally:
+                self._answering -= 1
+
+        async def attend(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            with closing(writer):
+                # An abstract socket has no permissions.
+                client = writer.get_extra_info("socket")
+                if not is_for_own_user or credentials(client)[1] == os.geteuid():
+                    await converse(answer, reader, writer)
+
+        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            spawn(attend(reader, writer))
+
+        # A copy, so that `rollcluster stop` sees the socket live until the master's last moment.
+        server = await asyncio.start_server(accept, sock=sock.dup(), backlog=socket.SOMAXCONN)
+        self._servers.append(server)

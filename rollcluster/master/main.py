@@ -8,7 +8,6 @@ import logging
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from importlib import import_module
 from typing import Any, NoReturn
 
 import msgspec
@@ -16,6 +15,7 @@ import uvloop
 
 from rollcluster.common import process
 from rollcluster.common.background import keep_running, spawn
+from rollcluster.control.server import ControlServer
 from rollcluster.errors import ConfigError, RollclusterError
 from rollcluster.master.autoreload import reload_on_change
 from rollcluster.master.claims import Claims
@@ -63,10 +63,8 @@ async def _serve(
     master = _build(state, settings, fallback, cleanup)
     try:
         first = await _start(master, state, fallback)
-        # Its libraries load slowly, so that happens beside the app's import and the workers' needs.
-        control = await asyncio.to_thread(import_module, "rollcluster.control.server")
         while True:
-            async with control.ControlServer(master):
+            async with ControlServer(master):
                 if (successor := await _wait_for_the_end(master)) is None:
                     await _stop(master)
                     break

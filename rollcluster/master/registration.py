@@ -44,7 +44,7 @@ class Registration:
         self._address = ""
         self._served: list[str] = []
         # For each control socket that replaces a removed one.
-        self.on_new_socket: Callable[[socket.socket], None] = lambda _: None
+        self.on_new_socket: Callable[[socket.socket], object] = lambda _: None
         self._retry_at: float | None = None  # while the files are not in order
 
         if (claim := claims.take_over(f"record {self._key}", self._files)) and claim.path:

@@ -65,19 +65,8 @@ class Codec(NamedTuple):
 
 
 # The standard encoder refuses bytes and NaN, which msgspec's would turn into something else.
-# `json.dumps` builds this one anew each time, which would add a tenth to a small call.
-_to_json = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
-    markers=None,
-    default=json.JSONEncoder().default,
-    encoder=json.encoder.encode_basestring_ascii,
-    indent=None,
-    key_separator=":",
-    item_separator=",",
-    sort_keys=False,
-    skipkeys=False,
-    allow_nan=False,
-)
-JSON = Codec(lambda value: "".join(_to_json(value, 0)).encode(), msgspec.json.Decoder().decode)
+_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+JSON = Codec(lambda value: _to_json(value).encode(), msgspec.json.Decoder().decode)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from rollcluster.wire.tasks import MAX_PAYLOAD
 from tests.support.site import Connection, until
 
 FETCH = (
@@ -101,3 +102,28 @@ def test_a_runtime_directory_that_others_can_enter_is_refused(site):
     site.deploy()
     (site.base / "run").mkdir(0o755)
     assert "mode 700" in site.cli("run", "probe:wsgi", "--port=0").stderr
+
+
+def test_the_admin_port_speaks_http_to_ordinary_and_to_faulty_clients(site):
+    site.write("rollcluster.toml", "[services.jobs]\nmodule = 'jobs'\nworkers = 1")
+    cluster = site.run("wsgi", "--admin=127.0.0.1:0", "--token=chosen-by-hand", workers=1)
+    admin = cluster.status()["admin"]
+
+    def curl(path, *flags):
+        token = "-H", "Authorization: Bearer chosen-by-hand"
+        text = site.execute("curl", "-s", "-w", "%{http_code}", *token, *flags, admin + path).stdout
+        return int(text[-3:]), text[:-3]
+
+    site.write("large", large := json.dumps("x" * 3_000_000))
+    (site.path / "huge").write_bytes(bytes(MAX_PAYLOAD + 1))
+    for framing in "X-Plain: 1", "Transfer-Encoding: chunked":
+        assert curl("/tasks/jobs.echo", "-H", framing, "--data-binary", "@large") == (200, large)
+        assert curl("/tasks/jobs.echo", "-H", framing, "--data-binary", "@huge")[0] == 413
+    assert curl("/ready", "--head")[0] == curl("/ready", "--http2")[0] == 200
+    assert [curl(path)[0] for path in ("/stop", "/nothing", "/rollouts/9")] == [405, 404, 404]
+    assert curl("/ready", "-H", "X-Long: " + "x" * 100_000)[0] == 400
+    assert curl("/ready", "-X", "no method")[0] == 400
+    with socket.create_connection(("127.0.0.1", admin.rpartition(":")[2])) as silent:
+        silent.sendall(b"GET /rea")
+        assert cluster.stop() == 0
+    assert "Traceback" not in cluster.log

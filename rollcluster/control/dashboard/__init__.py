@@ -1,31 +1,21 @@
-"""Serves the dashboard's files."""
+"""The dashboard's files. They are read now, so that an upgrade cannot bring a newer page."""
 
-from importlib.resources import files
+from pathlib import Path
 
-from starlette.responses import Response
-from starlette.routing import Route
+from rollcluster.control.http import Response
 
-_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {
-    "cache-control": "no-store",
-    "x-content-type-options": "nosniff",
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; "
         "connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
     ),
 }
 
-
-def _routes() -> list[Route]:
-    """The files are read now, so that an upgrade on disk cannot give this master a newer page."""
-    routes = []
-    for file in files(__name__).iterdir():
-        if media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]):
-            path = "/" if file.name == "index.html" else f"/dashboard/{file.name}"
-            response = Response(file.read_bytes(), headers=_HEADERS, media_type=media_type)
-            routes.append(Route(path, response, methods=["GET"]))
-    return routes
-
-
-ROUTES = _routes()
-PATHS = tuple(route.path for route in ROUTES)
+FILES = {
+    "/" if file.name == "index.html" else f"/dashboard/{file.name}": Response(
+        file.read_bytes(), 200, f"{_MEDIA_TYPES[file.suffix]}; charset=utf-8", _HEADERS
+    )
+    for file in Path(__file__).parent.iterdir()
+    if file.suffix in _MEDIA_TYPES
+}

@@ -154,14 +154,23 @@ class Janitor:
     def _start(self) -> socket.socket:
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            child = subprocess.Popen(
-                [sys.executable, "-P", janitor.__file__, self._cluster],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                start_new_session=True,
+            self.pid = os.posix_spawn(
+                sys.executable,
+                [
+                    sys.executable,
+                    "-I",
+                    "-S",
+                    janitor.__file__,
+                    f"rollcluster[{self._cluster}] janitor",
+                ],
+                os.environ,
+                file_actions=[
+                    (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
+                    (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
+                ],
+                setpgroup=0,
+                setsigmask=signal.valid_signals(),
             )
-            child.returncode = 0  # as in `Children.start`
-            self.pid = child.pid
             return socket.socket(fileno=ours.detach())
 
 

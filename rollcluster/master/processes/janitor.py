@@ -3,12 +3,15 @@
 Workers stop by themselves when their channel closes. This is for those that cannot: one stuck in C
 code, an import that never ends, the app's own subprocesses. Each line of input is the grace period
 followed by the process groups.
+
+It starts with all signals blocked, and imports next to nothing, to stay small.
 """
 
 import os
-import signal
 import sys
 import time
+
+_SIGKILL = 9
 
 
 def signal_group(group: int, number: int) -> bool:
@@ -20,11 +23,6 @@ def signal_group(group: int, number: int) -> bool:
 
 
 def main() -> None:
-    for name in "HUP", "INT", "QUIT", "TERM", "USR1", "USR2":
-        signal.signal(signal.Signals[f"SIG{name}"], signal.SIG_IGN)
-    from setproctitle import setproctitle
-
-    setproctitle(f"rollcluster[{sys.argv[1]}] janitor")
     words = ["0"]
     for line in sys.stdin:
         words = line.split()
@@ -32,7 +30,7 @@ def main() -> None:
     while (groups := [g for g in groups if signal_group(g, 0)]) and time.monotonic() < deadline:
         time.sleep(0.05)
     for group in groups:
-        signal_group(group, signal.SIGKILL)
+        signal_group(group, _SIGKILL)
 
 
 if __name__ == "__main__":

@@ -38,8 +38,7 @@ def run_trial(text: bytes) -> bytes:
 
 def _judge(text: bytes) -> Verdict:
     try:
-        for module in "rollcluster.master.main", "rollcluster.control.server":
-            import_module(module)
+        import_module("rollcluster.master.main")
         state = read_state(text)
         settings = read_settings(state.launch)
         changes.refuse_what_needs_root(state, settings)

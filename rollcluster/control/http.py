@@ -1,0 +1,117 @@
+"""HTTP for the control API, one request to a connection. A framework would add 6 MB to a master."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from http import HTTPStatus
+from typing import NamedTuple
+from urllib.parse import parse_qsl, unquote
+
+import httptools
+import msgspec
+
+from rollcluster.errors import PayloadTooLarge
+from rollcluster.wire.tasks import MAX_PAYLOAD
+
+_READ_SIZE = 64 * 1024
+_CLIENT_TIMEOUT = 30
+_LINGER = 1
+
+
+class Response(NamedTuple):
+    body: bytes
+    status: int = 200
+    media_type: str = "text/plain; charset=utf-8"
+    headers: Mapping[str, str] = {}
+
+    @classmethod
+    def json(cls, content: object, status: int = 200) -> "Response":
+        return cls(msgspec.json.encode(content), status, "application/json")
+
+    def head(self) -> bytes:
+        lines = [
+            f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}",
+            f"content-type: {self.media_type}",
+            f"content-length: {len(self.body)}",
+            "connection: close",
+            "cache-control: no-store",
+            "x-content-type-options: nosniff",
+            *(f"{name}: {value}" for name, value in self.headers.items()),
+        ]
+        return "\r\n".join([*lines, "", ""]).encode()
+
+
+class Request:
+    """Its body is read only when asked for, so a caller who is refused can make us hold none."""
+
+    def __init__(
+        self, head: bytes, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self.headers: dict[str, str] = {}
+        self._reader, self._writer = reader, writer
+        self._target, self._body, self._is_whole = b"", bytearray(), False
+        self._parser = httptools.HttpRequestParser(self)
+        self._feed(head)
+        url = httptools.parse_url(self._target)
+        self.method = self._parser.get_method().decode()
+        self.path = unquote(url.path or b"/")
+        self.query_string = (url.query or b"").decode("latin-1")
+        self.query = dict(parse_qsl(self.query_string, keep_blank_values=True))
+
+    async def body(self) -> bytes:
+        if self.headers.get("expect", "").lower() == "100-continue":
+            self._writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        received = 0
+        while not self._is_whole:
+            if not (data := await asyncio.wait_for(self._reader.read(_READ_SIZE), _CLIENT_TIMEOUT)):
+                raise EOFError
+            self._feed(data)
+            received += len(data)  # with the chunks' framing, which could be endless
+            if len(self._body) > MAX_PAYLOAD or received > 2 * MAX_PAYLOAD:
+                raise PayloadTooLarge(f"the body is over {MAX_PAYLOAD} bytes; send less")
+        return bytes(self._body)
+
+    def _feed(self, data: bytes) -> None:
+        with suppress(httptools.HttpParserUpgrade):  # an offer, which we need not take
+            self._parser.feed_data(data)
+
+    # The parser's callbacks
+
+    def on_url(self, part: bytes) -> None:
+        self._target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.setdefault(name.decode("latin-1").lower(), value.decode("latin-1"))
+
+    def on_body(self, part: bytes) -> None:
+        if not self._is_whole:
+            self._body += part
+
+    def on_message_complete(self) -> None:
+        self._is_whole = True
+
+
+Handler = Callable[[Request], Awaitable[Response]]
+CLIENT_FAULTS = (EOFError, TimeoutError, ConnectionError, httptools.HttpParserError)
+
+
+async def converse(
+    handle: Handler, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> None:
+    """The reader's limit bounds the head."""
+    with suppress(*CLIENT_FAULTS, OSError):
+        try:
+            head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), _CLIENT_TIMEOUT)
+            request = Request(head, reader, writer)
+            response = await handle(request)
+            answer = response.head() + (b"" if request.method == "HEAD" else response.body)
+        except (httptools.HttpParserError, asyncio.LimitOverrunError):
+            answer = Response(b"", 400).head()
+        if writer.is_closing():
+            return
+        writer.write(answer)
+        writer.write_eof()
+        await asyncio.wait_for(writer.drain(), _CLIENT_TIMEOUT)
+        async with asyncio.timeout(_LINGER):  # to close on unread bytes would reset the connection
+            while await reader.read(_READ_SIZE):
+                pass
