@@ -8,11 +8,11 @@ from tests.support.site import until
 
 REPEATS = 3
 CACHES = OURS, "Redis"
-KEY_COUNTS = 1, 1000, 1_000_000
-SIZES = "200 B dict", "1 MB bytes"
+KEY_COUNTS = 1000, 1_000_000
+CALLS = "Other calls (µs)"
 GET, BESIDE, SAVE = "get", "get beside a busy writer", "save"
-ENDPOINT, ZIPF = "Ten reads a request, 4 workers", "Hits on a Zipf load (%)"
-SHOPS = [(OURS, OURS), ("uvicorn", "Redis"), ("granian", "Redis")]
+ENDPOINT = "Ten reads a request, 4 workers"
+SHOPS = [(OURS, OURS), ("uvicorn", "Redis")]
 WRITER = """
 from caches import *
 cache_sync.attach("timed")
@@ -29,33 +29,22 @@ def measure(sheet):
         timer = cluster.connect()
         timer.connect()
         timer.sock.settimeout(300)
-        _every_call(sheet, timer)
+        for call, times in timer.eval("time_calls()").items():
+            for name, microseconds in zip(CACHES, times, strict=True):
+                sheet.add(CALLS, call, name, microseconds)
         for count in KEY_COUNTS:
             _gets_and_saves(sheet, cluster, timer, count)
-        for name in CACHES:
-            sheet.add(ZIPF, "8 MB", name, timer.eval(f"hit_ratio({name!r}, 8 * 2**20)"))
         cluster.end()
     with new_site() as site, redis_server(site):
         for server, cache in SHOPS:
             site.env["CACHE"] = cache
             with serving(site, server, "shop:app", "asgi", 4) as program:
                 row = server if cache == OURS else f"{server} + Redis"
-                sheet.add(ENDPOINT, row, "requests/s", wrk(site, program.port, seconds=3)[0])
-
-
-def _calls_table(kind):
-    return f"Each call, {kind} (µs)"
+                sheet.add(ENDPOINT, row, "requests/s", wrk(site, program.port, seconds=2)[0])
 
 
 def _keys_table(count):
     return f"A 200 B dict, {count:,} keys (µs)"
-
-
-def _every_call(sheet, timer):
-    for kind in SIZES:
-        for call, times in timer.eval(f"time_calls({kind!r})").items():
-            for name, microseconds in zip(CACHES, times, strict=True):
-                sheet.add(_calls_table(kind), call, name, microseconds)
 
 
 def _gets_and_saves(sheet, cluster, timer, count):
@@ -79,7 +68,7 @@ def judge(sheet):
     for table, row, bound in (
         (_keys_table(1000), BESIDE, 10),
         (_keys_table(1000), SAVE, 5),
-        (_calls_table(SIZES[0]), "lock and release", 1),
+        (CALLS, "lock and release", 1),
     ):
         times = sheet.row(table, row)
         sheet.target(f"{row}: speed / Redis's", times["Redis"] / times[OURS], "≥", bound)

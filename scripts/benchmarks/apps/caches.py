@@ -4,7 +4,6 @@ import itertools
 import os
 import pickle
 import random
-import statistics
 import time
 
 import redis
@@ -20,10 +19,6 @@ RECORD = {
     "roles": ["admin", "editor"],
     "city": "London",
     "since": "2024-05-17T09:30:00Z",
-}
-VALUES = {
-    "200 B dict": RECORD,
-    "1 MB bytes": random.Random(0).randbytes(10**6),
 }
 
 
@@ -90,22 +85,3 @@ def run(operation, seconds):
             break
     cache.get(keys[-1])  # it waits for whatever has not been applied yet
     return (time.monotonic() - began) / count * 1e6
-
-
-def hit_ratio(name, space, requests=120_000, keys=100_000):
-    """Read through a cache of `space` bytes, with values of 1 kB whose popularity is Zipf's."""
-    if name == "Redis":
-        client = redis.Redis(unix_socket_path=os.environ["REDIS"])
-        get, save = client.get, client.set
-        client.config_set("maxmemory", client.info("memory")["used_memory"] + space)
-        client.config_set("maxmemory-policy", "allkeys-lru")
-    else:
-        store = cache_sync.store("zipf", max_size=space, evict=True)
-        get, save = store.get, store.save
-    weights = [1 / rank for rank in range(1, keys + 1)]
-    hits = []
-    for key in random.Random(1).choices(keys_of(keys), weights, k=requests):
-        hits.append(get(key) is not None)
-        if not hits[-1]:
-            save(key, "x" * 1000)
-    return 100 * statistics.mean(hits[requests // 3 :])
