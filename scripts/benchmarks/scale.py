@@ -1,4 +1,4 @@
-"""How long work on a large cache holds up others, as a process that counts all the while sees it."""
+"""How long work on a large cache holds up a process that counts all the while."""
 
 import sys
 import time
