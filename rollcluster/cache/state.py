@@ -198,8 +198,7 @@ class CacheState(Generic[H]):
             count = _sum(write, 0 if value is None else value)
             return count, (write.store, write.key, entry_of(count, expires), pid)
         if type(write) is wire.Pop:
-            is_known = write.known and value is not None and write.known == wire.digest(value)
-            return is_known or value, (write.store, write.key, None, pid)
+            return value, (write.store, write.key, None, pid)
         if type(write) is wire.Touch:
             if value is None:
                 return False, None

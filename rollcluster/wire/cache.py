@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Any, final
 
 import msgspec
-from xxhash import xxh3_128_digest
 
 from rollcluster.settings import MB
 from rollcluster.wire.base import Message
@@ -50,10 +49,6 @@ def cost(key: Key, entry: Entry) -> int:
         + (8 if isinstance(key, int) else len(key))
         + (8 if isinstance(value, int) else len(value))
     )
-
-
-def digest(value: Value) -> bytes:
-    return xxh3_128_digest(value if isinstance(value, bytes) else str(value).encode())
 
 
 def live(entry: Entry | None, now: float) -> Value | None:
@@ -121,11 +116,8 @@ class Touch(Message):
 
 @final
 class Pop(Message):
-    """The answer is the value, or True if that is the one with this digest."""
-
     store: str
     key: Key
-    known: bytes | None = None
 
 
 @final

@@ -531,25 +531,3 @@ def test_the_fixture_gives_each_of_a_users_tests_fresh_stores(site):
         """,
     )
     assert "2 passed" in site.execute(sys.executable, "-m", "pytest", "-q").stdout
-
-
-def test_a_large_pop_returns_what_it_removed_even_if_that_has_just_changed(site):
-    code = """
-        from rollcluster.wire import cache as wire
-
-        def pop_large(replacement):
-            cache_sync.save("large", b"a" * 500_000)
-            cache_sync.store("other").clear()  # waits, so that the save can be read in place
-            digest = wire.digest
-            if replacement:  # between the read and the request
-                wire.digest = lambda v: cache_sync.save("large", replacement) and digest(v)
-            try:
-                popped = cache_sync.pop("large")
-            finally:
-                wire.digest = digest
-            return popped[:1].decode(), len(popped), "large" in cache_sync.store()
-        """
-    site.deploy(1, code)
-    cluster = site.run("wsgi", workers=1)
-    assert cluster.eval("pop_large(None)") == ["a", 500_000, False]
-    assert cluster.eval("pop_large(b'b' * 500_000)") == ["b", 500_000, False]

@@ -20,7 +20,6 @@ MISSING: Any = object()
 _INT_LIMIT = 2**63
 _MAX_TTL = 1e10
 _NAMES_A_CLASS = pickle.STACK_GLOBAL[0]
-_BYTES_PICKLE = pickle.PROTO + b"\5" + pickle.BINBYTES
 _reported: set[str] = set()
 
 
@@ -80,9 +79,6 @@ def _pickled(data: Any) -> bytes:
 
 
 def _dump(data: Any) -> bytes:
-    if type(data) is bytes and len(data) <= MAX_VALUE_SIZE:
-        # The pickler's spare room would make the allocator map new pages for each large value.
-        return b"".join([_BYTES_PICKLE, len(data).to_bytes(4, "little"), data, pickle.STOP])
     value = pickle.dumps(data, 5)
     # Some classes dump but do not load. Find that out here, not in every reader.
     if _NAMES_A_CLASS in value:

@@ -93,9 +93,6 @@ class Listener(Watcher):
             self._owes_reset = self._is_current = True
             self._changed.notify_all()
 
-    def note_gap(self) -> None:
-        """Its next beginning tells of that, unless it is the first."""
-
     def hear(self, event: wire.Changed | wire.Published) -> None:
         assert isinstance(event, wire.Changed)
         with self._changed:

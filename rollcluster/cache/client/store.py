@@ -108,9 +108,8 @@ class Store:
 
     def pop(self, id: Id, default: Any = None) -> Any:
         """Atomically remove the entry and return its value."""
-        request, known = self._pop(to_key(id))
-        answer = process_cache.link.ask(request)
-        return to_data(known if answer is True else answer, request.key, default)
+        key = to_key(id)
+        return to_data(process_cache.link.ask(wire.Pop(self.name, key)), key, default)
 
     def touch(self, id: Id, ttl: Lifetime) -> bool:
         """Give the entry a new lifetime, and say whether there was one."""
@@ -208,9 +207,8 @@ class Store:
 
     async def apop(self, id: Id, default: Any = None) -> Any:
         """Like `pop`, but it waits on the event loop."""
-        request, known = self._pop(to_key(id))
-        answer = await process_cache.link.aask(request)
-        return to_data(known if answer is True else answer, request.key, default)
+        key = to_key(id)
+        return to_data(await process_cache.link.aask(wire.Pop(self.name, key)), key, default)
 
     async def atouch(self, id: Id, ttl: Lifetime) -> bool:
         """Like `touch`, but it waits on the event loop."""
@@ -252,14 +250,6 @@ class Store:
         if not is_valid_key(key):
             return _NOTHING
         return found_once(*await process_cache.link.aask(wire.Get(self.name, key)))
-
-    def _pop(self, key: Key) -> tuple[wire.Pop, wire.Value | None]:
-        """A large value is read here first, so that the master need not send it down the pipe."""
-        peeked, reader = self._peek(key), self._hot.reader
-        is_large = peeked and peeked.size > wire.MAX_PACKET
-        found = reader.read(self.name, key) if reader and is_large else None
-        known = found.value if found else None
-        return wire.Pop(self.name, key, None if known is None else wire.digest(known)), known
 
     def _incr(self, id: Id, by: int, ttl: Lifetime) -> wire.Incr:
         if type(by) is not int or by not in wire.INT_RANGE:

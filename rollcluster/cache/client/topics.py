@@ -37,7 +37,6 @@ class Inbox(Watcher):
     def __init__(self, topic: str) -> None:
         super().__init__(wire.Source(topic, is_topic=True))
         self.is_closed = False
-        self._has_begun = False
         self.reset_after_fork()
 
     def reset_after_fork(self) -> None:
@@ -46,13 +45,7 @@ class Inbox(Watcher):
         self._backlog = 0
         self._dropped = 0  # before the first in the queue
         self._gap = 0  # before the next to come
-        self._has_begun = False
         self._waiters: list[Callable[[], object]] = []
-
-    def begin(self, begin: wire.Begin) -> None:
-        if self._has_begun:
-            self._gap = 1
-        self._has_begun = True
 
     def note_gap(self) -> None:
         self._gap = 1
@@ -109,15 +102,6 @@ class Relayer(Watcher):
     def __init__(self, topic: str) -> None:
         super().__init__(wire.Source(topic, is_topic=True))
         self.inboxes: set[Inbox] = set()
-        self._has_begun = False
-
-    def reset_after_fork(self) -> None:
-        self._has_begun = False
-
-    def begin(self, begin: wire.Begin) -> None:
-        if self._has_begun:
-            self.note_gap()
-        self._has_begun = True
 
     def note_gap(self) -> None:
         for inbox in list(self.inboxes):

@@ -2,32 +2,29 @@
 
 import itertools
 import threading
-from abc import ABC, abstractmethod
 
 from rollcluster.wire import cache as wire
 
 _tokens = itertools.count(1)
 
 
-class Watcher(ABC):
+class Watcher:
     """`begin` and `hear` come from one thread at a time, and must not block."""
 
     def __init__(self, source: wire.Source) -> None:
         self.request = wire.Watch(next(_tokens), source)
 
-    @abstractmethod
     def begin(self, begin: wire.Begin) -> None:
-        """If this is not the first time, something may have been missed."""
+        """It hears all that follows."""
 
-    @abstractmethod
     def note_gap(self) -> None:
-        """The connection was lost, perhaps before it had begun."""
+        """Something may have been missed. Then it begins again."""
 
-    @abstractmethod
-    def hear(self, event: wire.Changed | wire.Published) -> None: ...
+    def hear(self, event: wire.Changed | wire.Published) -> None:
+        raise NotImplementedError
 
-    @abstractmethod
-    def reset_after_fork(self) -> None: ...
+    def reset_after_fork(self) -> None:
+        """No lock or thread of the parent's can be used."""
 
 
 class Watchers:
@@ -68,6 +65,8 @@ class Watchers:
         if isinstance(event, wire.Begin):
             with self._lock:
                 if watcher := self.active.get(event.token):
+                    if self.has_begun(watcher):
+                        watcher.note_gap()
                     source = watcher.request.source
                     self._begun.setdefault((source.name, source.is_topic), {})[event.token] = (
                         watcher

@@ -8,7 +8,6 @@ more memory in use than the blocks need.
 import mmap
 import os
 from collections.abc import Callable
-from contextlib import suppress
 
 import msgspec
 
@@ -17,7 +16,6 @@ from rollcluster.settings import MB
 
 _SLAB_SIZE = 256 * 1024
 _MARGIN = 24 * MB
-_MADV_POPULATE_WRITE = 23
 _FREE_WASTE = 4 * MB
 
 
@@ -56,14 +54,11 @@ class Arena:
             os.ftruncate(fd, RECORDS + 64 * MB)
         self.data = mmap.mmap(fd, 0)
         self.words = memoryview(self.data).cast("Q")  # `allocate` and `extend` may replace it
-        self._end = state.end
+        self._state = state
         self._rows = state.rows
         self._wasted = sum(len(row.holes) * row.size for row in state.rows.values())
         self._used = sum(row.length * row.size for row in state.rows.values()) - self._wasted
         self._is_shrinking = False
-
-    def hand_over(self) -> ArenaState:
-        return ArenaState(self._end, self._rows)
 
     @property
     def is_wasteful(self) -> bool:
@@ -84,22 +79,18 @@ class Arena:
             row.slabs.append(self._new_slab(row.slab_size))
         row.length += 1
         self._is_shrinking = True
-        offset = row.offset(row.length - 1)
-        if row.per_slab == 1:
-            with suppress(OSError):  # before Linux 5.14 the pages come one fault at a time
-                self.data.madvise(_MADV_POPULATE_WRITE, offset, row.slab_size)
-        return offset
+        return row.offset(row.length - 1)
 
     def extend(self, size: int) -> None:
         """Make the file long enough for that much more, and a slab of every small size."""
-        while self._end + size + _MARGIN > (length := len(self.data)):
+        while self._state.end + size + _MARGIN > (length := len(self.data)):
             self.words.release()
             try:
                 self.data.resize(2 * length - RECORDS)
             finally:
                 self.words = memoryview(self.data).cast("Q")
             # No slab spans the old end, so a reader's old mapping has a record whole or not at all.
-            self._end = length
+            self._state.end = length
 
     def free(self, offset: int, size: int) -> None:
         self._rows[size].holes.add(offset)
@@ -127,5 +118,5 @@ class Arena:
 
     def _new_slab(self, size: int) -> int:
         self.extend(size)
-        self._end += size
-        return self._end - size
+        self._state.end += size
+        return self._state.end - size

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from rollcluster.cache.server.log import Log
-from rollcluster.cache.server.relay import Following
+from rollcluster.cache.server.relay import Subscriber
 from rollcluster.cache.server.requests import Requests, RequestsState
 from rollcluster.cache.server.sharing import Fleet, SharedStores
 from rollcluster.cache.server.stores import Stores, StoresState
@@ -34,7 +34,7 @@ _RESTART_PATIENCE = 60
 class CacheHandover(msgspec.Struct):
     stores: StoresState
     requests: RequestsState
-    followings: list[Following]
+    subscribers: dict[int, Subscriber]
 
     def fds(self) -> list[int]:
         table, file, requests = self.stores.table, self.stores.file, self.requests
@@ -59,7 +59,7 @@ class CacheServer:
             handover = msgspec.msgpack.decode(text, type=CacheHandover)
             self._stores = Stores(handover.stores)
             self._requests = Requests(self._stores, handover.requests)
-            self._stores.relay.adopt(handover.followings, self._requests.writers.by_id)
+            self._stores.relay.adopt(handover.subscribers, self._requests.writers.by_id)
         else:
             self._stores = Stores.create(settings)
             if inherited:

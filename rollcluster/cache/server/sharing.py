@@ -101,7 +101,6 @@ class SharedStores:
         `evicted` counts a deletion in the stats.
         """
         self._state.impose(change, evicted)
-        self._stores.relay.flush_if_quiet()
         self._settle_soon()
 
     def show_limit(self, store: str, max_size: int | None) -> None:
@@ -114,7 +113,7 @@ class SharedStores:
 
     def report_gap(self) -> None:
         """Tell all subscribers that messages may have been missed."""
-        self._stores.relay.report_gap_in_topics()
+        self._stores.relay.report_gap(lambda source: source.is_topic)
 
     def mark_loaded(self) -> None:
         """Until this, reads of shared stores raise CacheUnavailable."""

@@ -189,7 +189,7 @@ class Stores:
             if event := self.state.event_of(change):
                 self.relay.changed(event)
             else:
-                self.relay.report_gap_in_store(change[0])
+                self.relay.report_gap(lambda source: source == wire.Source(change[0]))
 
     def admit(self, size: int) -> None:
         if self.file:

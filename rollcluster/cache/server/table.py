@@ -46,7 +46,7 @@ class TableState(msgspec.Struct):
     data_fd: int
     version: int = 0
     records: int = 0
-    swept: int = 0
+    swept: int = 0  # the wheel has been through all seconds before this one
     stores: dict[str, int] = {}
     arena: ArenaState = msgspec.field(default_factory=ArenaState)
 
@@ -55,8 +55,7 @@ class SharedTable:
     def __init__(self, state: TableState) -> None:
         self.id, self.versions_fd, self.data_fd = state.id, state.versions_fd, state.data_fd
         self.version = state.version  # the master's last stamp
-        self._records = state.records
-        self._swept = state.swept  # the wheel has been through all seconds before this one
+        self._state = state
         self._stores = state.stores  # the heads of their lists
         self._versions = mmap.mmap(self.versions_fd, 0)
         self._stamps = memoryview(self._versions)[:STAMPS_SIZE].cast("Q")
@@ -84,16 +83,7 @@ class SharedTable:
         return table
 
     def hand_over(self) -> TableState:
-        return TableState(
-            id=self.id,
-            versions_fd=self.versions_fd,
-            data_fd=self.data_fd,
-            version=self.version,
-            records=self._records,
-            swept=self._swept,
-            stores=self._stores,
-            arena=self._arena.hand_over(),
-        )
+        return msgspec.structs.replace(self._state, version=self.version)
 
     # What readers go by
 
@@ -181,7 +171,7 @@ class SharedTable:
             following, words[chain] = words[chain], handle
             data[handle + NAME_AT : handle + fixed] = name
             self._lists.append(head, handle // 8 + _IN_STORE)
-            self._records += 1
+            self._state.records += 1
         RECORD.pack_into(
             data,
             handle,
@@ -217,7 +207,7 @@ class SharedTable:
         if expires:
             self._lists.remove(handle // 8 + _IN_WHEEL)
         self._arena.free(handle, block_size(NAME_AT + name_size + length))
-        self._records -= 1
+        self._state.records -= 1
         return int(size)
 
     def clear(self, store: str) -> None:
@@ -241,11 +231,11 @@ class SharedTable:
             reprieves -= 1
 
     def sweep(self, now: float) -> Iterator[tuple[str, int] | None]:
-        self._swept = max(self._swept, int(now) - _WHEEL_SIZE)
-        while (node := self._lists.first(_SWEEPING)) or self._swept < int(now):
+        self._state.swept = max(self._state.swept, int(now) - _WHEEL_SIZE)
+        while (node := self._lists.first(_SWEEPING)) or self._state.swept < int(now):
             if not node:
-                self._lists.move_all(self._slot(self._swept), _SWEEPING)
-                self._swept += 1
+                self._lists.move_all(self._slot(self._state.swept), _SWEEPING)
+                self._state.swept += 1
                 continue
             handle = 8 * (node - _IN_WHEEL)
             if (expires := self.size_and_expiry(handle)[1]) > now:  # in a later round
@@ -293,7 +283,7 @@ class SharedTable:
             self._lists.append(self._slot(new), handle // 8 + _IN_WHEEL)
 
     def _slot(self, moment: float) -> int:
-        return _WHEEL + 2 * (max(int(moment), self._swept) % _WHEEL_SIZE)
+        return _WHEEL + 2 * (max(int(moment), self._state.swept) % _WHEEL_SIZE)
 
     # Upkeep
 
@@ -325,7 +315,7 @@ class SharedTable:
         return self._has_dead or self._is_crowded() or self._arena.is_wasteful
 
     def _is_crowded(self) -> bool:
-        return self._records > 2 * self._heads and self._heads < memory.MAX_HEADS
+        return self._state.records > 2 * self._heads and self._heads < memory.MAX_HEADS
 
     def _split_chain(self) -> None:
         """Linear hashing: a new chain takes its records from one old chain, of the same bucket."""
