@@ -52,8 +52,8 @@ async def read_status(master: Master, *, with_memory: bool = True) -> ClusterSta
         [f"shared writes fail: {fleet.problem}"] if fleet and fleet.problem else []
     )
     # During a rollout the disk is meant to be ahead.
-    is_settled = disk.release is master.releases.current and not master.machine.is_busy
-    ahead = disk.ahead if is_settled else None
+    is_at_rest = disk.release is master.releases.current and not master.machine.is_busy
+    ahead = disk.ahead if is_at_rest else None
     disk_state = _disk_state(master, disk)
     installed = disk.installed_version if disk.installed_version != versions.RUNNING else None
     latency, queue_wait = master.statistics.timings(master.workers.histograms())

@@ -39,9 +39,7 @@ class Simulation:
 
     def submit(self, count):
         answers = []
-        self.dispatcher.submit(
-            Job(Submit(1, "s.t", None, 0, count, math.inf), answers.append), self.now
-        )
+        self.dispatcher.submit(Job(Submit(1, "s.t", None, 0, count, math.inf), answers.append))
         return answers
 
     def step(self):

@@ -92,15 +92,13 @@ class Broker:
 
     def submit(self, job: Job) -> None:
         name = job.work.task.partition(".")[0]
-        dispatcher = self.dispatchers.get(name)
-        if not (dispatcher and dispatcher.can_run(job)):
-            if refusal := self._refusal(name, job.host):
-                job.end(refusal)
-                return
-            dispatcher = self.dispatchers[name]
+        if refusal := self._refusal(name, job.host):
+            job.end(refusal)
+            return
         if job.work.key is not None:
-            job.pin_to(self._host_for(job.work.key, name))
-        dispatcher.submit(job, time.monotonic())
+            job.host = self._host_for(job.work.key, name)
+        dispatcher = self.dispatchers[name]
+        dispatcher.submit(job)
         self.pump(dispatcher)
 
     def cancel(self, job: Job) -> None:

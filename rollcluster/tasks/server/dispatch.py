@@ -47,9 +47,6 @@ class Job:
     def unassigned(self) -> int:
         return sum(map(len, self.spans))
 
-    def pin_to(self, host: str | None) -> None:
-        self.host = host
-
     def end(self, fault: Fault | None = None) -> None:
         was_over, self.is_over = self.is_over, True
         if fault and not was_over:
@@ -120,10 +117,6 @@ class Dispatcher:
         self.resources: dict[str, Index] = {}
         self._queued_size = 0
 
-    @property
-    def is_idle(self) -> bool:
-        return not self.queue and not any(executor.batches for executor in self.executors)
-
     def add(self, executor: Executor) -> None:
         self.executors.append(executor)
         self.learn_tasks(executor.tasks)
@@ -133,19 +126,7 @@ class Dispatcher:
             known = self.resources.get(name, Index())
             self.resources[name] = known.or_new(spec.resource, spec.enforce_resource)
 
-    def can_run(self, job: Job) -> bool:
-        for executor in self.executors:  # noqa: SIM110 (a generator costs each call a microsecond)
-            if executor.suits(job):
-                return True
-        return False
-
-    def submit(self, job: Job, now: float) -> None:
-        if not self.queue and job.unanswered == 1 and now < job.work.deadline:
-            # The usual case, and what `pump` would do after a detour through the queue.
-            executor = self._best_free_executor(now)
-            if executor and executor.suits(job) and not self._faster_will_do(executor, job, now):
-                self._launch(executor, job, job.spans.pop(), now)
-                return
+    def submit(self, job: Job) -> None:
         if len(self.queue) >= MAX_QUEUED or self._queued_size + job.size > MAX_QUEUED_SIZE:
             text = f"{len(self.queue)} calls wait for {job.work.task}; call less, or add workers"
             self.end(job, Fault(0, "QueueFull", text))
@@ -293,11 +274,8 @@ class Dispatcher:
             self.queue.move_to_end(job)  # so that a long map does not starve calls
         else:
             self._dequeue(job)
-        self._launch(executor, job, source[:count], now)
-
-    def _launch(self, executor: Executor, job: Job, span: range, now: float) -> None:
-        batch = Batch(job, executor, span, now)
-        executor.start(batch)  # first, so that the rest is done while the worker wakes
+        batch = Batch(job, executor, source[:count], now)
+        executor.start(batch)
         self.occupy(batch)
 
     def occupy(self, batch: Batch) -> None:
@@ -351,10 +329,7 @@ class Dispatcher:
         self._enqueue(job)
 
     def _refuse_if_unknown(self, job: Job) -> bool:
-        for executor in self.executors:
-            if job.task in executor.tasks:
-                return False
-        if self.executors:
+        if self.executors and not any(job.task in each.tasks for each in self.executors):
             self.end(job, unknown_task(job.work, self.executors[-1].tasks))
         return job.is_over
 
