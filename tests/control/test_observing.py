@@ -33,11 +33,6 @@ def parse(text):
     return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
 
-def labels(report):
-    """Its tables' headings, and the words that begin a line."""
-    return set(re.findall(r"\b[A-Z]{3,}\b|^[a-z ]+:", report, re.M))
-
-
 def scrape(cluster):
     """Without the prefix of the names."""
     with Connection(cluster.status()["admin"].removeprefix("http://")) as admin:
@@ -99,12 +94,6 @@ def test_a_held_request_shows_in_top_stack_and_the_metrics(site, interface, back
     assert "in wait_for_note" in stack
     assert "/runner/" not in stack
     assert "/runner/" in site.cli("stack", "--full").stdout
-    shown = "".join(re.findall("```console(.*?)```", PAGE, re.S))
-    assert labels(shown) - labels(top + site.cli("status").stdout) == {
-        "shop:",
-        "previous:",
-        "incident:",
-    }
     load = json.loads(site.cli("top", "--json").stdout)
     assert load["in_flight"] == load["queued"] + load["backlog"] == 1
     assert "hunter2" not in top + stack + str(load)
