@@ -408,7 +408,7 @@ def test_a_hang_is_found_but_a_slow_client_is_not_taken_for_one(site, interface,
         time.sleep(2.5)  # a slow client is the thing under test
         yield b"x"
 
-    site.deploy(1, "def stuck_here(): time.sleep(1000)")
+    site.deploy(1, "def stuck_here(): os.read(os.pipe()[0], 1)")
     cluster = site.run(interface, "--timeout=1.5", workers=1)
     (old,) = cluster.pids()
     assert cluster.get("/", trickle())["length"] == 2
