@@ -111,6 +111,8 @@ def _configure(given: Layer) -> Settings:
     log.warning(
         "rollcluster: a cluster needs Linux, so this serves in one process, for development"
     )
+    if configuration.gunicorn or settings.http2 or settings.proxy_protocol != "off":
+        log.warning("gunicorn's hooks and access log, HTTP/2 and the PROXY protocol need Linux too")
     for warning in configuration.warnings:
         log.warning("%s", warning)
     for note in configuration.notes:

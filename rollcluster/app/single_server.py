@@ -104,4 +104,5 @@ def _config(app: Any, settings: Settings) -> uvicorn.Config:
     config.load()
     if prepared := tls.prepared():
         config.ssl = prepared.context
+        config.ssl.set_alpn_protocols(["http/1.1"])
     return config

@@ -112,7 +112,7 @@ class Sources:
         above = self.read()
         self.reading = reading = _merged([self._read_toml(above.settings), above])
         merged = _merged([Reading(self._defaults(reading.settings)), reading]).settings
-        self._settle_peers(merged, reading.notes)
+        self._combine_as_peers(merged, reading.notes)
         if merged.keys() & {"host", "port"}:
             host, port = merged.pop("host", "127.0.0.1"), merged.pop("port", 8000)
             merged["bind"] = (join_address(host, port),)
@@ -192,7 +192,7 @@ class Sources:
             defaults |= check({"host": "0.0.0.0", "port": port}, "from PORT")
         return defaults | variables.conventions(self._environ | self._added)
 
-    def _settle_peers(self, merged: Layer, notes: list[str]) -> None:
+    def _combine_as_peers(self, merged: Layer, notes: list[str]) -> None:
         """What the peers make of options in combination."""
         name, kind = self.command.name, self.gunicorn and self.gunicorn.worker_kind
         if kind in ("asgi", "uvicorn") and merged.pop("threads", 1) > 1:

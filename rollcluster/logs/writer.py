@@ -5,18 +5,20 @@ import logging
 import os
 import queue
 import select
-import sqlite3
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
 from rollcluster.errors import ConfigError
-from rollcluster.logs.index import LogIndex
 from rollcluster.logs.line import ACCESS, AS_WRITTEN, INDEX_ONLY, Line, as_text
 from rollcluster.settings import MB, Settings
 from rollcluster.wire.channel import wait_for
 from rollcluster.wire.messages import Logged
+
+if TYPE_CHECKING:
+    from rollcluster.logs.index import LogIndex
 
 log = logging.getLogger("rollcluster")
 
@@ -101,7 +103,9 @@ class LogWriter(logging.Handler):
 
     def open_index(self, settings: Settings) -> None:
         if settings.log_index:
-            self._index = LogIndex(settings.log_index, settings.log_index_level)
+            from rollcluster.logs import index  # SQLite takes memory that most masters can keep
+
+            self._index = index.LogIndex(settings.log_index, settings.log_index_level)
 
     def emit(self, record: logging.LogRecord) -> None:
         message = Logged(record.created, record.levelno, record.name, self.format(record))
@@ -174,7 +178,7 @@ class LogWriter(logging.Handler):
         if self._index:
             try:
                 self._index.add(lines)
-            except sqlite3.Error as error:
+            except Exception as error:
                 self._main.write([f"cannot index the log: {error}\n"])
 
     def _render(self, line: Line, output: Output) -> str:

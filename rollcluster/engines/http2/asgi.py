@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import unquote
 
 import zttp
@@ -18,9 +18,7 @@ from rollcluster.engines.http2.session import (
     request_fields,
 )
 from rollcluster.engines.reporting import UVICORNS_LINE, uvicorn_access
-
-if TYPE_CHECKING:
-    from rollcluster.engines.uvicorn.protocol import HttpProtocol
+from rollcluster.engines.uvicorn.protocol import HttpProtocol
 
 log = logging.getLogger("uvicorn.error")
 
@@ -28,7 +26,7 @@ log = logging.getLogger("uvicorn.error")
 class AsgiSession(Http2Session["AsgiStream"], asyncio.Protocol):
     """Takes the connection over from the protocol that has read the start of the preface."""
 
-    def __init__(self, first: "HttpProtocol") -> None:
+    def __init__(self, first: HttpProtocol) -> None:
         self._engine = engine = first.engine
         super().__init__(engine.settings)
         self.transport = first.transport

@@ -99,7 +99,7 @@ class Gateway:
                     for session in list(self.touched):
                         session.close()
         while self.touched:
-            self.touched.pop().settle()
+            self.touched.pop().end_round()
 
     def _welcome(self, _: int) -> None:
         os.eventfd_read(self._wake_event)
@@ -144,8 +144,8 @@ class WsgiSession(Http2Session["InnerConnection"]):
     def has_unsent(self) -> bool:
         return bool(self._unsent)
 
-    def settle(self) -> None:
-        """After a round of events: send, and choose what to wait for."""
+    def end_round(self) -> None:
+        """Send what the events have queued, and choose what to wait for."""
         if self not in self.gateway.sessions:
             return
         try:

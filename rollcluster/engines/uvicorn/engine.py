@@ -4,26 +4,24 @@ import asyncio
 import contextvars
 import math
 import os
-import select
 import socket
 import sys
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from email.utils import formatdate
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 # `Config.load` would import these two in each worker, where the template can do it once.
 import uvicorn.lifespan.off
 import uvicorn.protocols.websockets.auto  # noqa: F401
 from uvicorn.config import Config
 from uvicorn.importer import ImportFromStringError
-from uvicorn.server import ServerState
 
 from rollcluster.common.descriptors import borrowed_socket, open_socket
-from rollcluster.engines.asgi import App, Front
+from rollcluster.engines.asgi import App
 from rollcluster.engines.backlog import StopQueue
 from rollcluster.engines.base import (
     HEAD_TIMEOUT,
@@ -31,29 +29,30 @@ from rollcluster.engines.base import (
     EngineSetup,
     IdleConnection,
 )
-from rollcluster.engines.limits import TIMED_OUT, Limits
-from rollcluster.engines.looping import LoopEngine
+from rollcluster.engines.limits import TIMED_OUT
 from rollcluster.engines.proxy_protocol import ProxyRules
 from rollcluster.engines.reporting import added_headers
 from rollcluster.engines.uvicorn import announced
-from rollcluster.engines.uvicorn.protocol import HttpProtocol, check_private_names, extend
+from rollcluster.engines.uvicorn.protocol import (
+    HANDSHAKE_TIMEOUT,
+    HttpProtocol,
+    ProtocolHost,
+    check_private_names,
+    extend,
+)
 from rollcluster.errors import ConfigError
 from rollcluster.peers.active import peers
 from rollcluster.settings import Settings
-from rollcluster.wire.channel import close_all, wait_for
+from rollcluster.wire.channel import close_all
 from rollcluster.wire.messages import StatusReport
 
-if TYPE_CHECKING:
-    from rollcluster.engines.http2.asgi import AsgiSession
-
-HANDSHAKE_TIMEOUT = 10
 _PROTOCOL_OPTIONS = {
     *("http", "h11_max_incomplete_event_size", "limit_connection_max_age"),
     *("ws", "ws_max_queue", "reset_contextvars"),
 }
 
 
-class UvicornEngine(LoopEngine):
+class UvicornEngine(ProtocolHost):
     @classmethod
     def check(cls, settings: Settings) -> None:
         check_private_names()
@@ -68,24 +67,14 @@ class UvicornEngine(LoopEngine):
                 "uvicorn cannot tell how long a request has waited on a unix socket; "
                 "remove max_queue_wait, or bind to TCP"
             )
-        self.front = Front(self, lambda: len(self.tasks))
         self.config = _load_config(self.front.serve, settings)
         if peers.uvicorn.get("reset_contextvars"):
             self.context = contextvars.Context()
-        self.state = ServerState()
-        self.tasks = self.state.tasks
-        self.limits = Limits(settings)
-        self.quota: float = 0  # connections still to release
         kind = extend(self.config.http_protocol_class)
         self._can_move = kind.can_move and not self.tls
         self._new_protocol = partial(kind, self)
-        self._arriving: dict[HttpProtocol, float] = {}  # accepted, but not yet in `state`
-        self.sessions: set[AsgiSession] = set()
         self._proxy_rules = None if settings.proxy_protocol == "off" else ProxyRules(settings)
         self._acceptors: list[asyncio.Task[None]] = []  # in place of servers, for that protocol
-        self._paused: set[HttpProtocol] = set()
-        self._leaving = False
-        self._stop_queue: StopQueue | None = None
         self._servers: list[asyncio.Server] = []
         self._served_options: dict[str, Any] = {}
         self._adoptions: set[asyncio.Task[None]] = set()
@@ -117,7 +106,7 @@ class UvicornEngine(LoopEngine):
     def close_idle(self) -> None:
         def close() -> None:
             for protocol in self._protocols():
-                if protocol.is_idle and _is_quiet(protocol, STOP_LINGER):
+                if protocol.is_idle and protocol.is_quiet(STOP_LINGER):
                     protocol.transport.close()
 
         self.call_on_loop(close)
@@ -141,60 +130,10 @@ class UvicornEngine(LoopEngine):
                         sock.send(TIMED_OUT.encode())
                         sock.shutdown(socket.SHUT_WR)
 
-    def expect(self, protocol: HttpProtocol) -> None:
-        self._arriving[protocol] = time.monotonic() + HANDSHAKE_TIMEOUT
+    def begin_http2(self, first: HttpProtocol, received: bytes) -> None:
+        from rollcluster.engines.http2.asgi import AsgiSession
 
-    def welcome(self, protocol: HttpProtocol) -> None:
-        self._arriving.pop(protocol, None)
-        if self._leaving:
-            self.loop.call_soon(self.see_off, protocol)
-
-    def admit(self, protocol: HttpProtocol, start: bytes | memoryview) -> bool:
-        """Count a request towards max_requests, or past that pass it on with its connection."""
-        if (
-            self.limit.is_reached
-            and protocol.is_movable
-            and protocol.is_idle
-            and not self._stop_queue
-        ):
-            self.on_release(protocol.release()._replace(received=bytes(start)))
-            return False
-        self.count_request()
-        return True
-
-    def count_request(self) -> None:
-        self.limit.count_request()
-        self.limit.check(
-            0 if self._can_move else len(self.state.connections), self._withdraw_others
-        )
-
-    def _withdraw_others(self) -> None:
-        """The connection whose request is being admitted still looks idle, and must stay."""
-        self.loop.call_soon(self._withdraw)
-
-    def start_request(self, request: Coroutine[Any, Any, None]) -> None:
-        task = self.loop.create_task(request, context=self.context.copy())
-        task.add_done_callback(self.tasks.discard)
-        self.tasks.add(task)
-
-    def see_off(self, protocol: HttpProtocol) -> None:
-        """Release a connection if it can move, or else close it in good order."""
-        if protocol.is_http2:
-            return
-        if protocol.is_movable and not self._stop_queue:
-            if not self.quota:
-                return
-            if protocol.is_idle:
-                with suppress(OSError):  # out of descriptors: the next tick tries again
-                    self.on_release(protocol.release())
-                    self.quota -= 1
-            elif self._leaving and protocol.is_pipelining:
-                self._pause(protocol)
-        elif self._leaving:
-            self._resume(protocol)
-            protocol.close_after_answer()
-            if self._stop_queue and protocol.is_idle and _is_quiet(protocol, STOP_LINGER):
-                protocol.transport.close()
+        AsgiSession(first).data_received(received)
 
     def _protocols(self) -> list[HttpProtocol]:
         return [each for each in self.state.connections if isinstance(each, HttpProtocol)]
@@ -273,17 +212,6 @@ class UvicornEngine(LoopEngine):
         for protocol in self._protocols():
             self.see_off(protocol)
 
-    def _pause(self, protocol: HttpProtocol) -> None:
-        """Read no more from a client that pipelines, or it might never be idle."""
-        protocol.transport.pause_reading()  # behind the back of uvicorn, which would resume
-        self._paused.add(protocol)
-
-    def _resume(self, protocol: HttpProtocol) -> None:
-        if protocol in self._paused:
-            self._paused.remove(protocol)
-            if not protocol.transport.is_closing():
-                protocol.transport.resume_reading()
-
     def _take_up_new(self, sock: socket.socket) -> None:
         async def connect() -> None:
             new = IdleConnection(-1, time.monotonic() + (self.settings.keep_alive or HEAD_TIMEOUT))
@@ -343,7 +271,7 @@ class UvicornEngine(LoopEngine):
             if protocol.idle_deadline > now or not protocol.is_answered:
                 continue
             if protocol.is_idle:
-                if _is_quiet(protocol, 0):
+                if protocol.is_quiet(0):
                     protocol.transport.close()
             elif protocol.idle_deadline + HEAD_TIMEOUT < now:  # a request that never ends
                 protocol.transport.close()
@@ -378,11 +306,6 @@ def _load_config(app: App, settings: Settings) -> Config:
             f"cannot load --http or --ws: {error}; install it, or correct it"
         ) from None
     return config
-
-
-def _is_quiet(protocol: HttpProtocol, seconds: float) -> bool:
-    has_rested = time.monotonic() > protocol.last_used + seconds
-    return has_rested and not wait_for(protocol.fileno(), select.POLLIN, 0)
 
 
 def _is_accepted(websocket: Any) -> bool:

@@ -3,21 +3,29 @@
 import asyncio
 import copy
 import os
+import select
 import time
+from abc import abstractmethod
+from collections.abc import Coroutine
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import httptools
+from uvicorn.config import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.server import ServerState
 
 from rollcluster.engines import unsupported
-from rollcluster.engines.asgi import ANNOUNCED, ARRIVED
-from rollcluster.engines.base import HEAD_TIMEOUT, IdleConnection
+from rollcluster.engines.asgi import ANNOUNCED, ARRIVED, Front
+from rollcluster.engines.backlog import StopQueue
+from rollcluster.engines.base import HEAD_TIMEOUT, STOP_LINGER, EngineSetup, IdleConnection
 from rollcluster.engines.http2 import HTTP2_PREFACE
+from rollcluster.engines.limits import Limits
+from rollcluster.engines.looping import LoopEngine
 from rollcluster.engines.tcp import seconds_since_data
+from rollcluster.wire.channel import wait_for
 
 if TYPE_CHECKING:
-    from rollcluster.engines.uvicorn.engine import UvicornEngine
-
     Mixin = HttpToolsProtocol
 else:
     Mixin = object
@@ -33,6 +41,7 @@ _PRIVATE_NAMES: dict[type, tuple[str, ...]] = {
         *("default_headers", "keep_alive", "response_complete", "response_started", "run_asgi"),
     ),
 }
+HANDSHAKE_TIMEOUT = 10
 _CLOSE = b"connection", b"close"
 _FRAMING = (b"host", b"connection", b"content-length", b"transfer-encoding", b"expect")
 
@@ -65,7 +74,7 @@ class HttpProtocol(Mixin):
     is_http2 = False  # if so, a session has taken the connection over
 
     def __init__(
-        self, engine: "UvicornEngine", adopted: IdleConnection | None = None, pinned: bool = False
+        self, engine: "ProtocolHost", adopted: IdleConnection | None = None, pinned: bool = False
     ) -> None:
         super().__init__(engine.config, engine.state, engine.lifespan.state, engine.loop)
         self.access_log = self.access_log and engine.front.reporter.is_uvicorns
@@ -109,9 +118,9 @@ class HttpProtocol(Mixin):
     def is_movable(self) -> bool:
         return self.can_move and not self._pinned and self.scheme == "http"
 
-    @property
-    def last_used(self) -> float:
-        return self.idle_deadline - self._keep_alive
+    def is_quiet(self, seconds: float) -> bool:
+        has_rested = time.monotonic() > self.idle_deadline - self._keep_alive + seconds
+        return has_rested and not wait_for(self.fileno(), select.POLLIN, 0)
 
     def fileno(self) -> int:
         return int(self.transport.get_extra_info("socket").fileno())
@@ -173,11 +182,9 @@ class HttpProtocol(Mixin):
         """The connection's first bytes, once they are known to be HTTP/1's."""
         self._start = start if HTTP2_PREFACE.startswith(start[:2]) and len(start) < 3 else None
         if start.startswith(HTTP2_PREFACE):
-            from rollcluster.engines.http2.asgi import AsgiSession
-
             self.connections.discard(self)
             self.is_http2 = True
-            AsgiSession(self).data_received(start)
+            self.engine.begin_http2(self, start)
             return b""
         return b"" if self._start else start
 
@@ -277,3 +284,95 @@ class OnHttptools(HttpProtocol):
         if self.pipeline:
             cycle, app = self.pipeline.pop()
             self.engine.start_request(cycle.run_asgi(app))
+
+
+class ProtocolHost(LoopEngine):
+    """The part of the engine that protocols call: it counts their requests, and lets them go."""
+
+    config: Config
+    _can_move: bool
+
+    def __init__(self, setup: EngineSetup) -> None:
+        super().__init__(setup)
+        self.front = Front(self, lambda: len(self.tasks))
+        self.state = ServerState()
+        self.tasks = self.state.tasks
+        self.limits = Limits(self.settings)
+        self.quota: float = 0  # connections still to release
+        self.sessions: set[Any] = set()  # of HTTP/2
+        self._arriving: dict[HttpProtocol, float] = {}  # accepted, but not yet in `state`
+        self._paused: set[HttpProtocol] = set()
+        self._leaving = False
+        self._stop_queue: StopQueue | None = None
+
+    @abstractmethod
+    def begin_http2(self, first: HttpProtocol, received: bytes) -> None: ...
+
+    @abstractmethod
+    def _withdraw(self) -> None: ...
+
+    def expect(self, protocol: HttpProtocol) -> None:
+        self._arriving[protocol] = time.monotonic() + HANDSHAKE_TIMEOUT
+
+    def welcome(self, protocol: HttpProtocol) -> None:
+        self._arriving.pop(protocol, None)
+        if self._leaving:
+            self.loop.call_soon(self.see_off, protocol)
+
+    def admit(self, protocol: HttpProtocol, start: bytes | memoryview) -> bool:
+        """Count a request towards max_requests, or past that pass it on with its connection."""
+        if (
+            self.limit.is_reached
+            and protocol.is_movable
+            and protocol.is_idle
+            and not self._stop_queue
+        ):
+            self.on_release(protocol.release()._replace(received=bytes(start)))
+            return False
+        self.count_request()
+        return True
+
+    def count_request(self) -> None:
+        self.limit.count_request()
+        self.limit.check(
+            0 if self._can_move else len(self.state.connections), self._withdraw_others
+        )
+
+    def _withdraw_others(self) -> None:
+        """The connection whose request is being admitted still looks idle, and must stay."""
+        self.loop.call_soon(self._withdraw)
+
+    def start_request(self, request: Coroutine[Any, Any, None]) -> None:
+        task = self.loop.create_task(request, context=self.context.copy())
+        task.add_done_callback(self.tasks.discard)
+        self.tasks.add(task)
+
+    def see_off(self, protocol: HttpProtocol) -> None:
+        """Release a connection if it can move, or else close it in good order."""
+        if protocol.is_http2:
+            return
+        if protocol.is_movable and not self._stop_queue:
+            if not self.quota:
+                return
+            if protocol.is_idle:
+                with suppress(OSError):  # out of descriptors: the next tick tries again
+                    self.on_release(protocol.release())
+                    self.quota -= 1
+            elif self._leaving and protocol.is_pipelining:
+                self._pause(protocol)
+        elif self._leaving:
+            self._resume(protocol)
+            protocol.close_after_answer()
+            if self._stop_queue and protocol.is_idle and protocol.is_quiet(STOP_LINGER):
+                protocol.transport.close()
+
+    def _pause(self, protocol: HttpProtocol) -> None:
+        """Read no more from a client that pipelines, or it might never be idle."""
+        protocol.transport.pause_reading()  # behind the back of uvicorn, which would resume
+        self._paused.add(protocol)
+
+    def _resume(self, protocol: HttpProtocol) -> None:
+        if protocol in self._paused:
+            self._paused.remove(protocol)
+            if not protocol.transport.is_closing():
+                protocol.transport.resume_reading()
