@@ -8,7 +8,7 @@ import pytest
 
 from rollcluster.cli import COMMANDS
 from scripts import api, reference
-from tests.support.site import ROOT
+from tests.support.site import COMMAND, ROOT
 from tests.test_examples import put
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,15 +18,29 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
-def test_the_readmes_example_and_commands(site):
+def test_the_readmes_example(site):
     site.write("app.py", blocks("README.md", "python")[0])
     cluster = site.launch(sys.executable, "app.py", env={"ROLLCLUSTER_PORT": "0"})
     with cluster.connect() as connection:
         put(connection, "/items/a", [1])
     site.execute("curl", "-f", f"localhost:{cluster.port}/reload?wait=1").check_returncode()
     assert cluster.get("/items/a") == [1]
-    for line in blocks("README.md", "sh")[1].splitlines()[1:]:
-        site.cli(*shlex.split(line, comments=True)[1:]).check_returncode()
+
+
+def test_the_readmes_commands(site):
+    start, *commands = (
+        shlex.split(line, True)[1:] for line in blocks("README.md", "sh")[0].splitlines()
+    )
+    app = "def application(environ, start): start('200 OK', []); return [b'%d']"
+    for version in 1, 2:
+        site.write(f"{version}/mysite/wsgi.py", app % version)
+    (current := site.path / "current").symlink_to("1")
+    cluster = site.launch(COMMAND, *start, "-b127.0.0.1:0", cwd="current")
+    current.unlink()
+    current.symlink_to("2")
+    for words, version in zip(commands, (2, 1, 1, None), strict=True):
+        site.cli(*words, cwd="current").check_returncode()
+        assert version is None or cluster.get() == version
     assert cluster.wait() == 0
 
 
