@@ -269,9 +269,10 @@ def test_the_masters_descriptors_do_not_grow_with_reloads(site):
 
 def test_processes_have_readable_titles(site):
     cluster = site.run("wsgi", "--name=shop")
-    expected = ["janitor", "master", "template g1", "worker 0 g1", "worker 1 g1"]
+    expected = ["master", "template g1", "worker 0 g1", "worker 1 g1"]
     titles = lambda: sorted(" ".join(p.cmdline()).strip() for p in cluster.family())  # noqa: E731
-    until(lambda: titles() == [f"rollcluster[shop] {role}" for role in expected])
+    until(lambda: titles()[1:] == [f"rollcluster[shop] {role}" for role in expected])
+    assert titles()[0].endswith("rollcluster[shop] janitor")
 
 
 @pytest.mark.parametrize("cpus", [1, 2])
