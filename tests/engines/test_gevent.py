@@ -233,6 +233,9 @@ services = {"jobs": {"module": "work", "workers": 1}}
 rollcluster.start(probe.create_wsgi, port=0, workers=1, engine="gevent", services=services)
 """
     )
+    calls = "[__import__('gevent').spawn(rollcluster.call, 'jobs.double', n) for n in range(400)]"
+    assert cluster.eval(f"sum(call.get() for call in {calls})") == 399 * 400
+    assert cluster.eval("len(os.listdir('/proc/self/fd'))") < 200
     for count in 1, 2:
         assert cluster.eval("rollcluster.call('jobs.double', 21)") == 42
         until(lambda count=count: len(site.notes("singleton")) == count)
