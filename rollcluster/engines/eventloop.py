@@ -1,6 +1,7 @@
 """Chooses the event loop that an ASGI app runs on, and ends what is left on a loop."""
 
 import asyncio
+import atexit
 import pkgutil
 import time
 from collections.abc import Collection
@@ -10,6 +11,15 @@ from rollcluster.errors import ConfigError
 from rollcluster.settings import Settings
 
 _LEAST_CANCEL_WAIT = 1.0
+
+_emptied: list[asyncio.AbstractEventLoop] = []
+
+
+@atexit.register  # before the app's import, so that it runs after the app's own handlers
+def _close_loops() -> None:
+    """An open uvloop holds on to the app, so Python would not flush the app's files."""
+    while _emptied:
+        _emptied.pop().close()
 
 
 def choose_loop(settings: Settings) -> asyncio.AbstractEventLoop:
@@ -27,6 +37,7 @@ def choose_loop(settings: Settings) -> asyncio.AbstractEventLoop:
 
 def empty_loop(loop: asyncio.AbstractEventLoop, deadline: float) -> None:
     """End its tasks and generators. It stays open, since exit handlers may want it."""
+    _emptied.append(loop)
     loop.run_until_complete(cancel_tasks(asyncio.all_tasks(loop), deadline))
     closing = loop.create_task(loop.shutdown_asyncgens())
     loop.run_until_complete(asyncio.wait([closing], timeout=_time_left(deadline)))
