@@ -15,12 +15,11 @@ from rollcluster import hooks
 from rollcluster.app.context import context
 from rollcluster.app.loader import Application, interface_of
 from rollcluster.cache.client import lifecycle as cache
-from rollcluster.common import process
+from rollcluster.common import listening, process
 from rollcluster.engines import tls
 from rollcluster.engines.eventloop import choose_loop
 from rollcluster.engines.lifespan import Lifespan
 from rollcluster.engines.reporting import added_headers
-from rollcluster.master import listeners
 from rollcluster.runner.factory import AppBuilder
 from rollcluster.settings import Settings
 
@@ -30,7 +29,7 @@ log = logging.getLogger("rollcluster")
 def serve(application: Application, settings: Settings, on_ready: Callable[[], None]) -> None:
     """Serve until SIGINT or SIGTERM."""
     with ExitStack() as cleanup:
-        sockets = [listeners.listen_for_app(each, settings, cleanup) for each in settings.bind]
+        sockets = [listening.listen_for_app(each, settings, cleanup) for each in settings.bind]
         process.drop_privileges(settings.user, settings.group)
         builder = AppBuilder(application, settings)
         server = _SingleServer(builder.build(), settings, on_ready)
@@ -55,7 +54,7 @@ class _SingleServer(uvicorn.Server):
         await self._lifespan.startup()
         await self._run(hooks.starting)
         cache.start_listeners(None if self._wsgi else asyncio.get_running_loop())
-        urls = [listeners.url(each, bool(self._settings.certfile)) for each in sockets or ()]
+        urls = [listening.url(each, bool(self._settings.certfile)) for each in sockets or ()]
         await super().startup(sockets)
         self._on_ready()
         log.info("listening on %s", ", ".join(urls))

@@ -8,18 +8,20 @@ import socket
 from contextlib import ExitStack
 
 from rollcluster import wire
-from rollcluster.common import process
+from rollcluster.common import listening, process
 from rollcluster.config.files import Files
 from rollcluster.config.load import check, load
 from rollcluster.errors import ConfigError
 from rollcluster.logs.writer import LogWriter, open_log
-from rollcluster.master import listeners
+from rollcluster.master import systemd
 from rollcluster.master.claims import Claim, Claims
 from rollcluster.master.registration import Registration, listen_abstract, write_pid_file
 from rollcluster.settings import Settings
+from rollcluster.wire.channel import MAX_FDS
 from rollcluster.wire.template import Launch
 
 OPEN_FILES = 65536
+MAX_LISTENERS = MAX_FDS - 3  # a new worker gets them in one message, with three more descriptors
 
 
 def read_settings(launch: Launch) -> Settings:
@@ -40,9 +42,9 @@ class Resources:
         self._listening = cleanup.enter_context(ExitStack())
         self.bound: tuple[str, ...] = ()  # the listeners' addresses, unless systemd gave them
         self.listeners = self._open_listeners() if launch.serves_http else []
-        self.urls = [listeners.url(each, bool(settings.certfile)) for each in self.listeners]
+        self.urls = [listening.url(each, bool(settings.certfile)) for each in self.listeners]
         self.admin = self._listen("admin", settings.admin) if settings.admin else None
-        self.admin_url = listeners.url(self.admin) if self.admin else None
+        self.admin_url = listening.url(self.admin) if self.admin else None
         self.control_socket = None
         if settings.control_socket:
             mode = "660" if settings.control_group else "600"
@@ -67,22 +69,20 @@ class Resources:
 
     def _open_listeners(self) -> list[socket.socket]:
         settings, claims, cleanup = self.settings, self.claims, self._listening
-        opened = claims.sockets(
-            "activated", cleanup, lambda: listeners.activated_listeners(cleanup)
-        )
+        opened = claims.sockets("activated", cleanup, lambda: _activated(cleanup))
         if not opened:
             self.bound = settings.bind
             for address in settings.bind:
-                listen = functools.partial(listeners.listen_for_app, address, settings, cleanup)
+                listen = functools.partial(listening.listen_for_app, address, settings, cleanup)
                 opened.append(claims.listener("bind", address, cleanup, listen))
-        if len(opened) > (most := listeners.MAX_LISTENERS):
-            raise ConfigError(f"there are {len(opened)} addresses; give up to {most}")
+        if len(opened) > MAX_LISTENERS:
+            raise ConfigError(f"there are {len(opened)} addresses; give up to {MAX_LISTENERS}")
         return opened
 
     def _listen(
         self, purpose: str, address: str, mode: str = "600", group: str | None = None
     ) -> socket.socket:
-        listen = functools.partial(listeners.listen, address, self._cleanup, mode, group)
+        listen = functools.partial(listening.listen, address, self._cleanup, mode, group)
         return self.claims.listener(purpose, address, self._cleanup, listen)
 
     def _open_log(self, path: str) -> int:
@@ -91,6 +91,13 @@ class Resources:
         if claim is None:
             self.claims.add(key, claim := Claim((open_log(path),)))
         return claim.fds[0]
+
+
+def _activated(cleanup: ExitStack) -> list[socket.socket]:
+    """The sockets that systemd has passed, which take the place of `bind`."""
+    return [
+        listening.make_ready(cleanup.enter_context(each)) for each in systemd.inherited_sockets()
+    ]
 
 
 def new_ipc_listener(cleanup: ExitStack) -> socket.socket:

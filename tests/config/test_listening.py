@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import pytest
 
 from rollcluster.common.addresses import join_address, split_address
+from rollcluster.common.listening import listen_for_app
 from rollcluster.errors import ConfigError
-from rollcluster.master.listeners import listen_for_app
 from rollcluster.settings import Settings
 from tests.support.site import free_port
 

@@ -163,7 +163,7 @@ def test_statsd_and_syslog(parity):
                 with suppress(BlockingIOError):
                     while data := mocks[server.site, name].recv(65536, socket.MSG_DONTWAIT):
                         heard.append(re.sub(r":[\d.]+\|ms", "|ms", data.decode()))
-            return any("status.200" in each for each in heard)
+            return all(word in "".join(heard) for word in ("status.200", "gunicorn.backlog:"))
 
         with server.connect() as connection:  # the mocks must be read while it starts
             connection.request("GET", "/logs")
@@ -174,7 +174,7 @@ def test_statsd_and_syslog(parity):
         seen = parity.compare(
             "gunicorn app:app --statsd-prefix shop --dogstatsd-tags a:b --log-syslog "
             "--log-syslog-prefix shop --log-syslog-facility local3 "
-            "--disable-redirect-access-to-syslog",
+            "--disable-redirect-access-to-syslog --enable-backlog-metric",
             observe,
         )
     finally:
