@@ -2,13 +2,11 @@
 
 import os
 import signal
-import socket
-from contextlib import suppress
 
 import pytest
 
 from rollcluster.master.processes.memory import free_memory
-from tests.support.site import until
+from tests.support.site import free_port, until
 from tests.support.traffic import Traffic
 
 ELECTION = """
@@ -16,9 +14,9 @@ ELECTION = """
     lock = open("scheduler.lock", "w")
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        IS_ELECTED = True
+        note("elected", os.getpid())
     except OSError:
-        IS_ELECTED = False
+        pass
 """
 DATA_FILE = """
     import fcntl
@@ -29,15 +27,7 @@ STOPS_FIRST = "stops before its successor starts"
 
 
 def elected(cluster):
-    return [each.pid for each in cluster.each_worker() if each.eval("IS_ELECTED")]
-
-
-def fixed_port():
-    """One that the kernel would not choose."""
-    for port in range(20_000 + os.getpid() % 1000 * 10, 32_000):
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-    raise AssertionError("no port is free")
+    return [pid for pid in cluster.pids() if str(pid) in cluster.site.notes("elected")]
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -86,7 +76,7 @@ def test_a_port_that_the_startup_opens_passes_to_the_successor(site):
         import socket
         def in_factory():
             global metrics
-            metrics = socket.create_server(("127.0.0.1", {(port := fixed_port())}))
+            metrics = socket.create_server(("127.0.0.1", {(port := free_port())}))
         """
     site.deploy(1, code)
     cluster = site.run("wsgi", workers=1)

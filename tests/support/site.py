@@ -1,6 +1,7 @@
 """A directory with an app in it, and the real processes that a test starts there."""
 
 import http.client
+import itertools
 import json
 import os
 import shutil
@@ -22,6 +23,9 @@ from rollcluster.errors import NotRunning
 
 ROOT = Path(__file__).parents[2]
 COMMAND = str(Path(sys.executable).with_name("rollcluster"))
+# Each process of a test run has a block of its own, since their pids lie close together.
+_FIRST_PORT = 10_000 + os.getpid() % 44 * 500
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 500))
 RELEASE = """\
 import asyncio, os, signal, sys, threading, time
 import rollcluster
@@ -50,8 +54,10 @@ def is_alive(process):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    """Below the kernel's own range, so that no other socket is given it meanwhile."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_PORTS))):
+            return port
 
 
 class Site:
@@ -288,6 +294,9 @@ class Cluster(Program):
                     until(lambda other=other: other.status() == psutil.STATUS_STOPPED)
                 connections.append(self.connect())
                 connections[-1].pid = connections[-1].get()["pid"]
+                # If it were paused while still busy, it would pass the next request on.
+                asked = psutil.Process(wanted)
+                until(lambda asked=asked: asked.status() == psutil.STATUS_SLEEPING)
             finally:
                 for other in others:
                     other.resume()
