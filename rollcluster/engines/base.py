@@ -16,8 +16,8 @@ from rollcluster import hooks
 from rollcluster.common import native
 from rollcluster.common.activity import ActivityWriter
 from rollcluster.common.descriptors import open_socket
-from rollcluster.engines import tls
 from rollcluster.engines.forwarding import Proxies
+from rollcluster.engines.tls import prepared
 from rollcluster.settings import Settings
 from rollcluster.wire.channel import close_all
 from rollcluster.wire.messages import IdleConnection as IdleConnection
@@ -173,7 +173,7 @@ class HttpEngine(Engine):
         self.listeners = [open_socket(fd) for fd in setup.listeners]
         self.activity = setup.activity
         self.on_release = setup.on_release
-        self.tls = tls.prepared()
+        self.tls = prepared()
         self.proxies = Proxies(settings)
         self.limit = RequestLimit()
         self.pulse_due = math.inf  # an event loop moves this on for as long as it runs
