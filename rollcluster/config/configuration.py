@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from rollcluster.common import process
+from rollcluster.config.cpus import usable_cpus
 from rollcluster.config.fields import COMMAND, Layer
 from rollcluster.config.files import Files
 from rollcluster.config.load import Sources, set_variables
@@ -59,6 +61,10 @@ class Configuration:
             if _differs(name, getattr(loaded.settings, name), value)
         ]
         settings = msgspec.structs.replace(loaded.settings, **self._fixed)
+        if settings.workers is None and process.IS_LINUX and usable_cpus() > 1:
+            self.notes.append(
+                "there is a worker for each CPU; an app with state in its own memory needs `-w 1`"
+            )
         self._activate_peers(sources, settings)
         logging = peers.gunicorn, settings.log_config, settings.logs_access
         if opens_logs and logging != self._logging:

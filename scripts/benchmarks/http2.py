@@ -3,20 +3,17 @@
 import re
 from contextlib import ExitStack
 
-from scripts.benchmarks.servers import cpu_seconds, new_site, started, wrk
+from scripts.benchmarks.servers import cpu_seconds, new_site, started
 from scripts.benchmarks.sheet import OURS
 
 REPEATS = 3
 CPU, RATE = "CPU for a request over HTTP/2 (µs)", "Requests per second over HTTP/2"
-HTTP1 = "CPU for a request over HTTP/1.1 (µs)"
-PLAIN = "rollcluster without --http2"
 _GUNICORN = (
     "gunicorn {app} -b 127.0.0.1:{{port}} --http-protocols h2,h1 --http2-cleartext both "
     "--log-level warning -k "
 )
 _COMMON = {
     OURS: "rollcluster run {app} -w 1 --port {{port}} --http2",
-    PLAIN: "rollcluster run {app} -w 1 --port {{port}}",
     "hypercorn": "hypercorn {app} -b 127.0.0.1:{{port}} -k uvloop -c hypercorn.toml",
 }
 LINES = {
@@ -43,32 +40,19 @@ def measure(sheet):
                 server: running.enter_context(started(site, line.format(app=app)))
                 for server, line in LINES[app.partition(":")[2]].items()
             }
-            for _ in range(1):
+            for _ in range(2):
                 for server, program in programs.items():
-                    if server != PLAIN:
-                        rate, cost = _cost(program, _h2load)
-                        sheet.add(RATE, name, server, rate)
-                        sheet.add(CPU, name, server, cost)
-                    if server in (OURS, PLAIN) and name.startswith("raw"):
-                        sheet.add(HTTP1, name, server, _cost(program, _wrk)[1])
+                    before = cpu_seconds(program)
+                    count = _requests_in_a_second(program)
+                    sheet.add(RATE, name, server, count)
+                    sheet.add(CPU, name, server, (cpu_seconds(program) - before) / count * 1e6)
 
 
-def _cost(program, load):
-    """Each load lasts a second, so its rate is its count."""
-    before = cpu_seconds(program)
-    rate = load(program)
-    return rate, (cpu_seconds(program) - before) / rate * 1e6
-
-
-def _h2load(program):
-    """With so many connections that none reaches its limit of streams."""
+def _requests_in_a_second(program):
+    """On so many connections that none reaches its limit of streams."""
     url = f"http://127.0.0.1:{program.port}/"
     text = program.site.execute("h2load", "-c16", "-m4", "-D1", url).stdout
     return int(re.search(r"(\d+) 2xx, 0 3xx, 0 4xx, 0 5xx", text)[1])
-
-
-def _wrk(program):
-    return wrk(program.site, program.port, seconds=1)[0]
 
 
 def judge(sheet):
