@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import math
 import operator
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -24,11 +25,13 @@ Key = str | int | None
 
 _START = operator.attrgetter("start")
 _LONGEST_TIMER = 1e8
+_MOST_CONNECTIONS = 128  # for blocking calls, of which gevent can have thousands at once
 _MASTER_LOST = wire.Fault(0, "WorkerLost", "the cluster's master has gone; see its log")
 
 _ids = itertools.count(1)
 _codecs: dict[str, Codec] = {}
 _idle: list[Channel] = []
+_turns = threading.Semaphore(_MOST_CONNECTIONS)
 _loop_connections: dict[asyncio.AbstractEventLoop, "_LoopConnection"] = {}
 
 
@@ -76,6 +79,8 @@ async def amap(
 
 def disconnect() -> None:
     """Drop the connections, which a fork must not share."""
+    global _turns
+    _turns = threading.Semaphore(_MOST_CONNECTIONS)
     _close_idle()
     while _loop_connections:
         _loop_connections.popitem()[1].peer.channel.close()
@@ -155,6 +160,15 @@ class _Job:
         return self._results()
 
     def _converse(self, question: Message, take: Callable[[Any], bool]) -> Any:
+        turns = _turns
+        if not turns.acquire(timeout=min(self._work.deadline - time.monotonic(), _LONGEST_TIMER)):
+            _raise_for(timed_out(self._work))
+        try:
+            return self._converse_now(question, take)
+        finally:
+            turns.release()
+
+    def _converse_now(self, question: Message, take: Callable[[Any], bool]) -> Any:
         """Ask on a connection of our own, and return the answer that `take` says is the last."""
         try:
             channel = _idle.pop()
