@@ -1,4 +1,4 @@
-"""HTTP for the control API, one request to a connection. A framework would add 6 MB to a master."""
+"""HTTP/1.1 for the control API. A framework would add 6 MB to a master."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -28,12 +28,12 @@ class Response(NamedTuple):
     def json(cls, content: object, status: int = 200) -> "Response":
         return cls(msgspec.json.encode(content), status, "application/json")
 
-    def head(self) -> bytes:
+    def head(self, keeps_alive: bool = False) -> bytes:
         lines = [
             f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}",
             f"content-type: {self.media_type}",
             f"content-length: {len(self.body)}",
-            "connection: close",
+            f"connection: {'keep-alive' if keeps_alive else 'close'}",
             "cache-control: no-store",
             "x-content-type-options: nosniff",
             *(f"{name}: {value}" for name, value in self.headers.items()),
@@ -50,6 +50,7 @@ class Request:
         self.headers: dict[str, str] = {}
         self._reader, self._writer = reader, writer
         self._target, self._body, self._is_whole = b"", bytearray(), False
+        self._wants_more = False
         self._parser = httptools.HttpRequestParser(self)
         self._feed(head)
         url = httptools.parse_url(self._target)
@@ -71,6 +72,11 @@ class Request:
                 raise PayloadTooLarge(f"the body is over {MAX_PAYLOAD} bytes; send less")
         return bytes(self._body)
 
+    @property
+    def keeps_alive(self) -> bool:
+        """Only if exactly this request has been read."""
+        return self._wants_more and self._is_whole
+
     def _feed(self, data: bytes) -> None:
         with suppress(httptools.HttpParserUpgrade):  # an offer, which we need not take
             self._parser.feed_data(data)
@@ -82,6 +88,13 @@ class Request:
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers.setdefault(name.decode("latin-1").lower(), value.decode("latin-1"))
+
+    def on_headers_complete(self) -> None:
+        is_plain = not self._is_whole and not self._parser.should_upgrade()
+        self._wants_more = is_plain and self._parser.should_keep_alive()
+
+    def on_message_begin(self) -> None:
+        self._wants_more = False
 
     def on_body(self, part: bytes) -> None:
         if not self._is_whole:
@@ -101,17 +114,32 @@ async def converse(
     """The reader's limit bounds the head."""
     with suppress(*CLIENT_FAULTS, OSError):
         try:
-            head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), _CLIENT_TIMEOUT)
-            request = Request(head, reader, writer)
-            response = await handle(request)
-            answer = response.head() + (b"" if request.method == "HEAD" else response.body)
+            while await _answer_one(handle, reader, writer):
+                pass
         except (httptools.HttpParserError, asyncio.LimitOverrunError):
-            answer = Response(b"", 400).head()
+            await _send(writer, Response(b"", 400).head())
         if writer.is_closing():
             return
-        writer.write(answer)
         writer.write_eof()
-        await asyncio.wait_for(writer.drain(), _CLIENT_TIMEOUT)
         async with asyncio.timeout(_LINGER):  # to close on unread bytes would reset the connection
             while await reader.read(_READ_SIZE):
                 pass
+
+
+async def _answer_one(
+    handle: Handler, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> bool:
+    """Says whether another request may follow."""
+    head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), _CLIENT_TIMEOUT)
+    request = Request(head, reader, writer)
+    response = await handle(request)
+    body = b"" if request.method == "HEAD" else response.body
+    await _send(writer, response.head(request.keeps_alive) + body)
+    return request.keeps_alive
+
+
+async def _send(writer: asyncio.StreamWriter, data: bytes) -> None:
+    if writer.is_closing():
+        raise EOFError
+    writer.write(data)
+    await asyncio.wait_for(writer.drain(), _CLIENT_TIMEOUT)

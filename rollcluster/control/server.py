@@ -6,6 +6,7 @@ import socket
 from contextlib import closing
 from importlib import import_module
 from typing import Self
+from weakref import WeakSet
 
 from rollcluster.common.background import spawn, wait_until
 from rollcluster.common.control_socket import credentials
@@ -25,6 +26,7 @@ class ControlServer:
         self._api = ControlApi(master)
         self._servers: list[asyncio.Server] = []
         self._answering = 0
+        self._clients: WeakSet[asyncio.StreamWriter] = WeakSet()
 
     async def __aenter__(self) -> Self:
         resources, registration, api = self._resources, self._resources.registration, self._api
@@ -46,6 +48,8 @@ class ControlServer:
             server.close()
         await asyncio.sleep(_LAST_REQUESTS)
         await wait_until(lambda: not self._answering, _LAST_ANSWERS)
+        for writer in list(self._clients):
+            writer.close()
 
     async def _move_to(self, sock: socket.socket) -> None:
         self._servers.pop().close()
@@ -69,6 +73,7 @@ class ControlServer:
                     await converse(answer, reader, writer)
 
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            self._clients.add(writer)
             spawn(attend(reader, writer))
 
         # A copy, so that `rollcluster stop` sees the socket live until the master's last moment.
