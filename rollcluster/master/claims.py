@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 
 from msgspec import Struct
 
-from rollcluster.master.listeners import remove_own
+from rollcluster.common.listening import remove_own
 from rollcluster.wire.channel import close_all
 
 

@@ -16,9 +16,9 @@ from pathlib import Path
 import psutil
 
 from rollcluster.common import discovery
+from rollcluster.common.listening import listen, remove_own
 from rollcluster.errors import ConfigError
 from rollcluster.master.claims import Claim, Claims
-from rollcluster.master.listeners import listen, remove_own
 from rollcluster.settings import FixedSettings
 
 log = logging.getLogger("rollcluster")

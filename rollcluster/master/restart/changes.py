@@ -8,9 +8,9 @@ import msgspec
 
 from rollcluster import wire
 from rollcluster.common.addresses import split_address
+from rollcluster.common.listening import set_permissions
 from rollcluster.common.process import group_id, owner_ids
 from rollcluster.errors import ConfigError
-from rollcluster.master.listeners import set_permissions
 from rollcluster.master.resources import Resources, read_settings
 from rollcluster.master.restart.state import RestartState
 from rollcluster.settings import FixedSettings, Settings

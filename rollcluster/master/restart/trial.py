@@ -16,9 +16,8 @@ import uvloop
 
 from rollcluster.cache.server import file
 from rollcluster.cache.server.server import LAYOUT
-from rollcluster.common import discovery, process
+from rollcluster.common import discovery, listening, process
 from rollcluster.errors import RollclusterError
-from rollcluster.master import listeners
 from rollcluster.master.claims import Claims
 from rollcluster.master.history import RolloutRecord
 from rollcluster.master.parts import Master
@@ -76,7 +75,7 @@ async def _try(resources: Resources, state: RestartState, cleanup: ExitStack) ->
     adopts_workers = changes.can_adopt_workers(state, settings)
     if resources.listeners and not adopts_workers:
         address = f"unix:{discovery.make_home()}/{os.getpid()}.trial"
-        private.append(listeners.listen(address, cleanup))
+        private.append(listening.listen(address, cleanup))
         private[0].setblocking(False)
     if settings.cache_file:
         file.check(settings.cache_file, "cache_file" not in changes.changed(state, settings))
