@@ -58,10 +58,6 @@ def _name(text: str) -> Outcome:
     return {"name": text}
 
 
-def _http_protocols(names: list[str]) -> Outcome:
-    return Refused("HTTP/3 is not served; remove h3") if "h3" in names else {"http2": "h2" in names}
-
-
 def _interface(name: str) -> Outcome:
     if name.lower() == "asgi2":
         return Refused("wrap the app in asgiref.compatibility.guarantee_single_callable")
@@ -104,7 +100,7 @@ RULES: dict[str, Rule] = {
     "--no-control-socket": _CONTROL,
     "--protocol": Refused("only HTTP is served; in nginx, write proxy_pass in place of uwsgi_pass"),
     "--uwsgi-allow-from": Ignored("it goes with the uwsgi protocol"),
-    "--http-protocols": _http_protocols,
+    "--http-protocols": lambda names: {"http2": "h2" in names},
     "--http2-cleartext": lambda how: _NO_UPGRADE if how == "upgrade" else {},
     "--http2-max-concurrent-streams": _FIXED_LIMITS,
     "--http2-initial-window-size": _FIXED_LIMITS,

@@ -76,7 +76,7 @@ def test_flags_become_settings(typed, line, expected):
         ("--ws-max-queue many", "'many' is not a valid integer"),
         ("--engine granian", "--stream-uploads"),
         ("-e hunter2", r"^raw_env \(from a flag\): it takes NAME=value"),
-        ("--http-protocols h3,h1", "remove h3"),
+        ("--http-protocols h3,h1", "Invalid protocol 'h3'"),
         ("--proxy-allow-from balancer", "give addresses"),
         ("--max-request 5", "in full, as --max-requests or --max-requests-jitter"),
         ("--worker_class sync", "did you mean '--worker-class'"),
