@@ -21,7 +21,7 @@ from rollcluster.wire.channel import MAX_FDS
 from rollcluster.wire.template import Launch
 
 OPEN_FILES = 65536
-MAX_LISTENERS = MAX_FDS - 3  # a new worker gets them in one message, with three more descriptors
+MAX_LISTENERS = MAX_FDS - 6  # a new worker gets them in one message, with descriptors of ours
 
 
 def read_settings(launch: Launch) -> Settings:
