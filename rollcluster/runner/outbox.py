@@ -1,6 +1,5 @@
 """A channel to the master on which sending does not wait, so that serving never does."""
 
-import itertools
 import logging
 import math
 import os
@@ -8,23 +7,15 @@ import select
 import socket
 import threading
 import time
-from collections import deque
 from collections.abc import Sequence
 
 from rollcluster.common import native
 from rollcluster.wire.base import Message
-from rollcluster.wire.channel import (
-    SEND_FLAGS,
-    Channel,
-    Decoder,
-    frame,
-    rights,
-)
+from rollcluster.wire.channel import Channel, Decoder, SendQueue, frame
 from rollcluster.wire.messages import Logged, StatusReport
 
 MAX_BUFFERED = 8 * 1024 * 1024
 _PATIENCE = 0.25  # a master that has read nothing for this long is not merely busy
-_BATCH = 512
 
 
 class BufferedChannel(Channel):
@@ -37,8 +28,7 @@ class BufferedChannel(Channel):
     def __init__(self, sock: socket.socket, decoder: Decoder) -> None:
         super().__init__(sock, decoder)
         self._changed = threading.Condition(native.RLock())
-        self._frames: deque[tuple[bytes | memoryview, Sequence[int]]] = deque()
-        self._buffered = 0
+        self._buffer = SendQueue(sock)
         self._dropped = 0
         self._is_writing = False
         self._last_write = time.monotonic()
@@ -46,27 +36,23 @@ class BufferedChannel(Channel):
     def send(self, message: Message, fds: Sequence[int] = (), deadline: float = math.inf) -> None:
         data = frame(message, bool(fds))
         with self._changed:
-            if self._buffered > MAX_BUFFERED:
+            if self._buffer.size > MAX_BUFFERED:
                 if isinstance(message, StatusReport):  # the next one says it all again
                     return
                 if isinstance(message, Logged) and not self._wait_for_room():
                     self._dropped += 1
                     return
-            self._append(data, fds)
+            self._buffer.append(data, fds)
             # A signal handler or a destructor may send in the midst of a write.
             if not self._is_writing:
                 self._begin_writing()
 
     def flush(self, deadline: float) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._frames, deadline - time.monotonic())
-
-    def _append(self, data: bytes, fds: Sequence[int]) -> None:
-        self._frames.append((data, fds))
-        self._buffered += len(data)
+            self._changed.wait_for(lambda: not self._buffer, deadline - time.monotonic())
 
     def _wait_for_room(self) -> bool:
-        while self._buffered > MAX_BUFFERED:
+        while self._buffer.size > MAX_BUFFERED:
             if not self._changed.wait(self._last_write + _PATIENCE - time.monotonic()):
                 return False
         return True
@@ -97,35 +83,15 @@ class BufferedChannel(Channel):
 
     def _write(self) -> bool:
         """Write what the socket has room for, and say whether that was all."""
-        while self._frames:
-            first, fds = self._frames[0]
-            following = itertools.islice(self._frames, 1, _BATCH)
-            plain = itertools.takewhile(lambda waiting: not waiting[1], following)
-            try:
-                sent = self.sock.sendmsg(
-                    [first, *(data for data, _ in plain)], rights(fds), SEND_FLAGS
-                )
-            except BlockingIOError:
+        while self._buffer:
+            if not self._buffer.write():
                 return False
-            except OSError:
-                self._forget(self._buffered)
-                raise
             self._last_write = time.monotonic()
-            self._forget(sent)
-            if self._dropped and not self._frames:
+            if self._dropped and not self._buffer:
                 self._report_dropped()
         return True
-
-    def _forget(self, size: int) -> None:
-        self._buffered -= size
-        while size:
-            data, _ = self._frames.popleft()
-            if len(data) > size:
-                self._frames.appendleft((memoryview(data)[size:], ()))
-                return
-            size -= len(data)
 
     def _report_dropped(self) -> None:
         text = f"worker {os.getpid()} dropped {self._dropped} log lines while the master read none"
         self._dropped = 0
-        self._append(frame(Logged(time.time(), logging.WARNING, "rollcluster", text)), ())
+        self._buffer.append(frame(Logged(time.time(), logging.WARNING, "rollcluster", text)))

@@ -5,6 +5,7 @@ never merges two sets of descriptors in one read, so sets and flagged frames pai
 """
 
 import array
+import itertools
 import math
 import select
 import socket
@@ -25,14 +26,14 @@ _HEADER = struct.Struct("<I?")
 _HEADER_SIZE = _HEADER.size
 _LONGEST_POLL = 2**31 - 1
 _READ_SIZE = 120 * 1024  # below the size at which malloc turns to mmap
+_FRAMES_PER_WRITE = 512
 _FD_SPACE = socket.CMSG_SPACE(4 * MAX_FDS)
 # Plain integers, because operations on the enum cost more than the system call.
 # Only Linux is sure to have two of them. Elsewhere this module loads, but no channel is opened.
 _READ_FLAGS = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _DONT_WAIT = int(socket.MSG_DONTWAIT)
-_NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _TRUNCATED = int(socket.MSG_CTRUNC)
-SEND_FLAGS = _DONT_WAIT | _NO_SIGNAL
+SEND_FLAGS = _DONT_WAIT | int(getattr(socket, "MSG_NOSIGNAL", 0))
 
 Decoder = msgspec.msgpack.Decoder[Any]
 Delivery = tuple[Any, Sequence[int]]
@@ -58,6 +59,56 @@ def wait_for(fd: int, event: int, timeout: float | None) -> bool:
     return bool(
         poller.poll(None if timeout is None else min(max(timeout, 0) * 1000, _LONGEST_POLL))
     )
+
+
+class SendQueue:
+    """The frames that a socket has yet to take. Its user does the waiting, and any locking."""
+
+    def __init__(self, sock: socket.socket, closes_fds: bool = False) -> None:
+        self.size = 0  # in bytes
+        self._sock = sock
+        self._closes_fds = closes_fds  # once they are sent or dropped
+        self._frames: deque[tuple[bytes | memoryview, Sequence[int]]] = deque()
+
+    def __bool__(self) -> bool:
+        return bool(self._frames)
+
+    def append(self, data: bytes, fds: Sequence[int] = ()) -> None:
+        self._frames.append((data, fds))
+        self.size += len(data)
+
+    def contents(self) -> bytes:
+        return b"".join(data for data, _ in self._frames)
+
+    def write(self) -> bool:
+        """Send some without waiting. False if the socket is full. An OSError empties the queue."""
+        first, fds = self._frames[0]
+        batch = [first]
+        for data, later_fds in itertools.islice(self._frames, 1, _FRAMES_PER_WRITE):
+            if later_fds:  # they must go with the first byte of a write
+                break
+            batch.append(data)
+        try:
+            self._remove(self._sock.sendmsg(batch, rights(fds), SEND_FLAGS))
+        except BlockingIOError:
+            return False
+        except OSError:
+            self.clear()
+            raise
+        return True
+
+    def clear(self) -> None:
+        self._remove(sum(len(data) for data, _ in self._frames))
+
+    def _remove(self, size: int) -> None:
+        self.size -= size
+        while size > 0:
+            data, fds = self._frames.popleft()
+            if fds and self._closes_fds:
+                close_all(fds)
+            if len(data) > size:
+                self._frames.appendleft((memoryview(data)[size:], ()))
+            size -= len(data)
 
 
 class Channel:
@@ -88,15 +139,13 @@ class Channel:
 
     def send(self, message: Message, fds: Sequence[int] = (), deadline: float = math.inf) -> None:
         """At the deadline this raises TimeoutError, and the channel is of no further use."""
-        data = frame(message, bool(fds))
+        unsent = SendQueue(self.sock)  # its own, so that an interrupted call leaves nothing behind
+        unsent.append(frame(message, bool(fds)), fds)
         with self._sending:
-            sent = self.sock.sendmsg([data], rights(fds), _NO_SIGNAL) if fds else 0
-            while sent < len(data):
-                try:
-                    sent += self.sock.send(memoryview(data)[sent:] if sent else data, SEND_FLAGS)
-                except BlockingIOError:
-                    if not wait_for(self.fileno(), select.POLLOUT, deadline - time.monotonic()):
-                        raise TimeoutError from None
+            while unsent:
+                left = deadline - time.monotonic()
+                if not unsent.write() and not wait_for(self.fileno(), select.POLLOUT, left):
+                    raise TimeoutError
 
     def receive(self, timeout: float = math.inf) -> Delivery:
         """Wait for the next message. Raises TimeoutError, or EOFError if the other end is gone."""

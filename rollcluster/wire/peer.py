@@ -1,11 +1,9 @@
 """The end of a channel that lives on an event loop and never blocks."""
 
 import asyncio
-import itertools
 import logging
 import os
 import socket
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,11 +11,9 @@ from typing import Any
 import msgspec
 
 from rollcluster.wire.base import Message
-from rollcluster.wire.channel import SEND_FLAGS, Channel, Decoder, close_all, frame, rights
+from rollcluster.wire.channel import Channel, Decoder, SendQueue, close_all, frame
 
 log = logging.getLogger("rollcluster")
-
-_FRAMES_PER_WRITE = 256
 
 
 def _nothing(*_: object) -> None:
@@ -56,8 +52,7 @@ class Peer:
         self.on_close = on_close
         self.on_flushed: Callable[[], None] = _nothing
         self.closed = False
-        self.unsent = 0
-        self._outbox: deque[tuple[bytes | memoryview, Sequence[int]]] = deque()
+        self._outbox = SendQueue(sock, closes_fds=True)
         self._congested = False
         self._fd = sock.fileno()
         self._loop = asyncio.get_running_loop()
@@ -83,8 +78,7 @@ class Peer:
 
     def hand_over(self) -> PeerState:
         """This changes nothing. Descriptors that are on their way do not go along."""
-        unsent = b"".join(data for data, _ in self._outbox)
-        return PeerState(self._fd, unsent, self.channel.unread())
+        return PeerState(self._fd, self._outbox.contents(), self.channel.unread())
 
     def take_over(
         self,
@@ -100,6 +94,10 @@ class Peer:
         self.on_flushed = on_flushed or self.on_flushed
 
     @property
+    def unsent(self) -> int:
+        return self._outbox.size
+
+    @property
     def is_between_messages(self) -> bool:
         """Whether another program could carry on with just the socket."""
         return not (self._outbox or self.channel.inbox or self.channel.is_within_frame)
@@ -109,21 +107,13 @@ class Peer:
 
         With descriptors, it raises OSError if this process can open no more, and sends nothing.
         """
-        if self.closed:
-            return
-        data = frame(message, bool(fds))
-        if not fds and not self._outbox:
-            try:
-                if not (data := data[self.channel.sock.send(data, SEND_FLAGS) :]):
-                    return
-            except OSError:
-                pass  # `_write` deals with it
-        self.queue(data, _duplicates(fds))
-        self.flush()
+        if not self.closed:
+            self._outbox.append(frame(message, bool(fds)), _duplicates(fds))
+            self.flush()
 
-    def queue(self, data: bytes, fds: Sequence[int] = ()) -> None:
-        self._outbox.append((data, fds))
-        self.unsent += len(data)
+    def queue(self, data: bytes) -> None:
+        """Frames to go out with the next `flush`."""
+        self._outbox.append(data)
 
     def flush(self) -> None:
         if not self._congested and not self.closed:
@@ -161,7 +151,7 @@ class Peer:
             self._loop.remove_reader(self._fd)
             self._loop.remove_writer(self._fd)
         self.channel.close()
-        self._drop_outbox()
+        self._outbox.clear()
         on_close = self.on_close
         # The callbacks lead back to this object, and a quiet master seldom collects cycles.
         self.on_message = self.on_close = self.on_flushed = _nothing
@@ -170,39 +160,18 @@ class Peer:
     def _write(self) -> None:
         try:
             while self._outbox:
-                self._write_some()
-        except BlockingIOError:
-            if not self._congested:
-                self._congested = True
-                self._loop.add_writer(self._fd, self._write)
-            return
+                if not self._outbox.write():
+                    self._write_later()
+                    return
         except OSError:
             # Reading goes on, because the last words of a dying process say why it died.
-            self._drop_outbox()
             self.channel.sock.shutdown(socket.SHUT_WR)
         if self._congested:
             self._congested = False
             self._loop.remove_writer(self._fd)
         self.on_flushed()
 
-    def _write_some(self) -> None:
-        outbox = self._outbox
-        first, fds = outbox[0]
-        frames = [first]
-        if len(outbox) > 1:
-            rest = itertools.islice(outbox, 1, _FRAMES_PER_WRITE)
-            frames += (data for data, _ in itertools.takewhile(lambda item: not item[1], rest))
-        sent = self.channel.sock.sendmsg(frames, rights(fds), SEND_FLAGS)
-        close_all(fds)
-        self.unsent -= sent
-        for data in frames:
-            if sent < len(data):
-                outbox[0] = memoryview(data)[sent:], ()
-                return
-            sent -= len(data)
-            outbox.popleft()
-
-    def _drop_outbox(self) -> None:
-        while self._outbox:
-            close_all(self._outbox.pop()[1])
-        self.unsent = 0
+    def _write_later(self) -> None:
+        if not self._congested:
+            self._congested = True
+            self._loop.add_writer(self._fd, self._write)
