@@ -7,7 +7,7 @@ class ActivePeers:
     def __init__(self) -> None:
         self.command = "run"  # or "gunicorn", or "uvicorn"
         self.gunicorn: Any = None  # gunicorn's Application, if any of its options is in use
-        self.gunicorn_log: Any = None  # its Logger: see `loggers.gunicorn_logger`
+        self.gunicorn_log: Any = None  # its `cfg.logger_class(cfg)`
         self.worker: Any = None  # what gunicorn's hooks get as this worker
         self.uvicorn: dict[str, Any] = {}  # the keywords of uvicorn's Config that were given
         self.writes_log = False  # the peer's handlers do, in the peer's form

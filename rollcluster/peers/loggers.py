@@ -38,11 +38,6 @@ def set_up(settings: Settings, files: Files) -> None:
         logging.getLogger(f"{peers.command}.error").addHandler(IndexHandler())
 
 
-def gunicorn_logger() -> Any:
-    """This process's `cfg.logger_class(cfg)`, or None if none of gunicorn's options is in use."""
-    return peers.gunicorn_log
-
-
 def _configure(settings: Settings, files: Files) -> None:
     cfg = peers.gunicorn and peers.gunicorn.cfg
     peers.gunicorn_log = _make_gunicorns(cfg, settings) if cfg else None

@@ -7,7 +7,7 @@ from scripts.pages import DOCS, with_section
 
 SECTIONS = [
     "reloads", "apps", "soak", "cache", "throughput", "clients", "mixed", "http2", "overheads",
-    "operating", "channels", "gevent_workers", "restart", "scale", "access_log",
+    "channels", "gevent_workers", "restart", "scale", "access_log",
 ]  # fmt: skip
 # The package `apps` holds what the other sections serve.
 MODULES = {"apps": "real_apps"}
