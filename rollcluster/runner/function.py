@@ -4,12 +4,12 @@ import asyncio
 import fcntl
 import inspect
 import signal
-import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from rollcluster import hooks
 from rollcluster.app.context import context
+from rollcluster.common import native
 from rollcluster.common.process import INTERRUPT_SIGNAL
 from rollcluster.engines.base import Engine
 from rollcluster.runner import signals
@@ -27,9 +27,9 @@ class FunctionEngine(Engine):
         self._function = function
         self._lock_path = lock_path
         self._lease = lease
-        self._begin = threading.Event()
-        self._returned = threading.Event()
-        self._stopped = threading.Event()
+        self._begin = native.Event()
+        self._returned = native.Event()
+        self._stopped = native.Event()
         self._has_signalled = False
         self._task: asyncio.Task[object] | None = None
 

@@ -3,12 +3,12 @@
 import ctypes
 import signal
 import struct
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from rollcluster.app.context import context
+from rollcluster.common import native
 from rollcluster.wire import fleet as wire
 from rollcluster.wire.channel import Channel
 
@@ -18,7 +18,8 @@ _TIMER_ABSTIME = 1
 
 def hold_lease(name: str, on_held: Callable[[], None]) -> None:
     """Ask for the lease, and keep it for as long as this process lives."""
-    channel, timer = Channel(context.dial(), wire.to_process), KillTimer()
+    sock = native.Socket(fileno=context.dial().detach())  # gevent's would be bound to this thread
+    channel, timer = Channel(sock, wire.to_process), KillTimer()
     channel.send(wire.Lease(name))
 
     def follow() -> None:
@@ -27,7 +28,7 @@ def hold_lease(name: str, on_held: Callable[[], None]) -> None:
                 timer.set(channel.receive()[0].until)
                 on_held()
 
-    threading.Thread(target=follow, name="rollcluster-lease", daemon=True).start()
+    native.Thread(follow)
 
 
 class KillTimer:
