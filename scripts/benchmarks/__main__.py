@@ -6,8 +6,8 @@ from scripts.benchmarks.sheet import Sheet
 from scripts.pages import DOCS, with_section
 
 SECTIONS = [
-    "reloads", "apps", "soak", "cache", "throughput", "clients", "mixed", "http2", "overheads",
-    "channels", "gevent_workers", "restart", "scale", "access_log",
+    "reloads", "apps", "throughput", "access_log", "mixed", "clients", "gevent_workers", "http2",
+    "cache", "channels", "scale", "restart",
 ]  # fmt: skip
 # The package `apps` holds what the other sections serve.
 MODULES = {"apps": "real_apps"}

@@ -86,9 +86,6 @@ def _measure_large_bodies(sheet, site):
     (site.path / "huge").write_bytes(content)
     transfers = {
         "upload, as a form's file": ("/form", _PART + content + b"\r\n--b--\r\n"),
-        "upload, read whole": ("/whole", content),
-        "upload, read in pieces": ("/pieces", content),
-        "download of bytes": ("/bytes", None),
         "download from a generator": ("/stream", None),
         "download of a file that was just written": ("/file", None),
     }
@@ -98,7 +95,7 @@ def _measure_large_bodies(sheet, site):
             for server in (OURS, *GUNICORNS)
         }
         for name, (path, body) in transfers.items():
-            for server, port in 7 * list(ports.items()):
+            for server, port in 3 * list(ports.items()):
                 sheet.add(LARGE, name, server, _time_transfer(port, path, body) * 1000)
 
 

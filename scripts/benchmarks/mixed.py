@@ -28,6 +28,7 @@ MIXES = {
     ]
     for share in (0.25, 0.5)
 }
+SECONDS = {"wait": 10, "burn": 6}
 PATIENCES = [0.1, 0.5, 2, 5]
 _WORK = 20  # milliseconds for each request under overload
 
@@ -37,14 +38,14 @@ def measure(sheet):
     measure_overload(sheet, PATIENCES)
 
 
-def measure_mixes(sheet, mixes, seconds=10):
+def measure_mixes(sheet, mixes):
     with new_site() as site, ExitStack() as running:
         direct = {name: _start(running, site, name) for name in SERVERS}
         proxied = {name: running.enter_context(_nginx(site, port)) for name, port in direct.items()}
         for mix in mixes:
             share, kind, is_proxied = MIXES[mix]
             ports = proxied if is_proxied else direct
-            load = partial(_quick_ones, rate=share * CAPACITY, kind=kind, seconds=seconds)
+            load = partial(_quick_ones, rate=share * CAPACITY, kind=kind, seconds=SECONDS[kind])
             # Servers whose requests only wait leave the cores free, so they can run together.
             for group in [SERVERS] if kind == "wait" else [[name] for name in SERVERS]:
                 results = uvloop.run(_together(load, [ports[name] for name in group]))

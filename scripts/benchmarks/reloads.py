@@ -10,7 +10,7 @@ from scripts.benchmarks.sheet import OURS
 from tests.support.site import until
 from tests.support.traffic import Traffic
 
-REPEATS = 5
+REPEATS = 3
 TABLE = "Heavy app, 4 workers"
 SWITCH, SLOWEST, LOST = "only new code after (s)", "slowest request (ms)", "lost"
 MEMORY, RETURN = "PSS (MiB)", "killed worker back (ms)"

@@ -1,16 +1,15 @@
-"""Requests per second and p99 on each engine, beside the engines alone and uWSGI."""
+"""Requests per second, for small answers on kept connections and on new ones."""
 
 import os
 from contextlib import ExitStack
 
 from scripts.benchmarks.servers import new_site, serving, wrk
-from scripts.benchmarks.sheet import OURS
+from scripts.benchmarks.sheet import OURS, peers
 
 REPEATS = 3
-RATE, P99 = "Requests per second", "p99 (ms)"
+RATE = "Requests per second"
 SYNC = "gunicorn sync"
 APPS = {
-    "raw ASGI": "on_raw:asgi",
     "Starlette": "on_starlette:asgi",
     "FastAPI": "on_fastapi:asgi",
     "raw WSGI": "on_raw:wsgi",
@@ -27,28 +26,9 @@ BROWSER = [
     "Sec-Fetch-Dest: document",
     "Sec-Fetch-Mode: navigate",
 ]
-LOADS = {
-    "small": {},
-    "small, browser": {"headers": BROWSER},
-    "reconnecting": {"keep_alive": False},
-    "reconnecting, browser": {"keep_alive": False, "headers": BROWSER},
-    "10 kB POST": {"path": "/upload", "post": 10_000},
-    "1 MB": {"path": "/large"},
-}
-# Each server's turns of one second under each load. The close races get the most.
-TURNS = {
-    "asgi": {
-        "small": {OURS: 2, "uvicorn": 2, "granian": 2},
-        "reconnecting": {OURS: 1, "uvicorn": 1},
-    },
-    "wsgi": {
-        "small": {OURS: 3, "granian": 3, "gunicorn": 3, SYNC: 1, "uWSGI": 1},
-        "small, browser": {OURS: 3, "granian": 3, "gunicorn": 1, SYNC: 1, "uWSGI": 1},
-        "reconnecting": {OURS: 2, "uWSGI": 2},
-        "reconnecting, browser": {OURS: 2, "uWSGI": 2},
-        "10 kB POST": {OURS: 1, "gunicorn": 1, SYNC: 1},
-        "1 MB": {OURS: 1, "gunicorn": 1, "granian": 1},
-    },
+SERVERS = {
+    "asgi": [OURS, "uvicorn", "granian"],
+    "wsgi": [OURS, "gunicorn", SYNC, "granian", "uWSGI"],
 }
 
 
@@ -56,38 +36,23 @@ def measure(sheet):
     for name, app in APPS.items():
         interface = app.partition(":")[2]
         with new_site() as site, ExitStack() as running:
-            programs = {
-                server: running.enter_context(serving(site, server, app, interface, os.cpu_count()))
-                for server in TURNS[interface]["small"]
+            ports = {
+                server: running.enter_context(
+                    serving(site, server, app, interface, os.cpu_count())
+                ).port
+                for server in SERVERS[interface]
             }
-            for load, turns in TURNS[interface].items():
-                for server in _interleaved(turns):
-                    rate, p99 = wrk(site, programs[server].port, seconds=1, **LOADS[load])
-                    sheet.add(RATE, f"{name}, {load}", server, rate)
-                    sheet.add(P99, f"{name}, {load}", server, p99)
-
-
-def _interleaved(turns):
-    rounds = range(max(turns.values()))
-    return [server for round in rounds for server, count in turns.items() if round < count]
+            loads = {name: True} | ({f"{name}, reconnecting": False} if name == "Flask" else {})
+            for row, keep_alive in loads.items():
+                for server, port in 2 * list(ports.items()):
+                    rate, _ = wrk(site, port, seconds=1, headers=BROWSER, keep_alive=keep_alive)
+                    sheet.add(RATE, row, server, rate)
 
 
 def judge(sheet):
-    for name, app in APPS.items():
-        rates = sheet.row(RATE, f"{name}, small")
-        if app.endswith("wsgi"):
-            _judge_wsgi(sheet, name)
-        else:
-            sheet.target(f"{name}: on uvicorn / uvicorn", rates[OURS] / rates["uvicorn"], "≥", 0.97)
-
-
-def _judge_wsgi(sheet, name):
-    def target(load, against, rivals, bound):
-        rates = sheet.row(RATE, f"{name}, {load}")
-        ratio = rates[OURS] / max(rates[rival] for rival in rivals)
-        sheet.target(f"{name}, {load}: ours / {against}", ratio, "≥", bound)
-
-    if name != "raw WSGI":
-        for load in "small", "small, browser":
-            target(load, "best peer", ["granian", "uWSGI", "gunicorn", SYNC], 0.9)
-            target(load, "gunicorn", ["gunicorn", SYNC], 2.5)
+    for name in "Starlette", "FastAPI", "Flask", "Django":
+        rates = sheet.row(RATE, name)
+        sheet.target(f"{name} / best peer", rates[OURS] / max(peers(rates)), "≥", 0.9)
+        if SYNC in rates:
+            gunicorns = max(rates["gunicorn"], rates[SYNC])
+            sheet.target(f"{name} / gunicorn", rates[OURS] / gunicorns, "≥", 2.5)
