@@ -27,9 +27,9 @@ from rollcluster.runner import ending, signals
 from rollcluster.runner.exclusive import Holdings
 from rollcluster.runner.factory import AppBuilder
 from rollcluster.runner.function import FunctionEngine
-from rollcluster.runner.handover import Handover
 from rollcluster.runner.hangs import Watchdog, describe_waiting
 from rollcluster.runner.health import prove_fit
+from rollcluster.runner.moving import MovingConnections
 from rollcluster.runner.outbox import BufferedChannel
 from rollcluster.runner.sources import OwnModules
 from rollcluster.runner.tasks import TaskEngine
@@ -84,7 +84,7 @@ class Lifecycle:
         self._activity = ActivityWriter(setup.activity_file)
         self._settings = setup.settings
         self._wake_event = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._handover = Handover(channel, self._wake)
+        self._moving = MovingConnections(channel, self._wake)
         self._interface: wire.Interface | None = None
         self._holds: tuple[str, ...] = ()
         self._orphaned = False
@@ -156,7 +156,7 @@ class Lifecycle:
             settings=self._settings,
             listeners=self._setup.listeners,
             activity=self._activity,
-            on_release=self._handover.collect,
+            on_release=self._moving.collect,
             loop=builder.loop,
             queue=self._setup.queue,
         )
@@ -197,7 +197,7 @@ class Lifecycle:
             try:
                 if not self._orphaned:
                     self._read_orders()
-                    self._handover.offer()
+                    self._moving.offer()
             except (EOFError, ConnectionError):
                 poller.unregister(self._channel)
                 self._orphaned = True
@@ -205,8 +205,8 @@ class Lifecycle:
                 self._obey(wire.Stop(self._settings.graceful_timeout), ())
             if isinstance(self.engine, HttpEngine):
                 if self._orphaned:
-                    self._handover.give_up(self.engine)
-                self._handover.take_back_overdue(self.engine)
+                    self._moving.give_up(self.engine)
+                self._moving.take_back_overdue(self.engine)
             if self._terminated:
                 self._ask_for_successor("it was sent a signal to end")
             now = time.monotonic()
@@ -246,9 +246,9 @@ class Lifecycle:
             case wire.Shed(count) if isinstance(engine, HttpEngine):
                 engine.shed(count)
             case wire.Offer() if isinstance(engine, HttpEngine):
-                self._handover.adopt(order, fds, engine)
+                self._moving.adopt(order, fds, engine)
             case wire.Taken() if isinstance(engine, HttpEngine):
-                self._handover.settle(order, engine)
+                self._moving.finish_offer(order, engine)
 
     def _begin_drain(self, grace: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + grace)
@@ -285,7 +285,7 @@ class Lifecycle:
     def _is_done(self, status: wire.StatusReport, now: float) -> bool:
         if now > self._deadline and not status.lingering:
             return True
-        if self._handover or (self._announcer and self._announcer.is_alive()):
+        if self._moving or (self._announcer and self._announcer.is_alive()):
             return False
         if now > self._streams_end and isinstance(self.engine, HttpEngine):
             self.engine.close_idle()

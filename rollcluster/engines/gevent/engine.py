@@ -108,20 +108,20 @@ class GeventEngine(WsgiEngine):
         pulse = self._hub.loop.timer(0, PULSE)
         pulse.start(self._pulse)
         if self._was_chosen:
-            runners = [gevent.spawn(self._dispatch)]
+            greenlets = [gevent.spawn(self._dispatch)]
         else:
             lead = Semaphore()
-            runners = [gevent.spawn(self._work_in_turn, lead) for _ in range(self.capacity)]
-            for runner in runners:
-                runner.gr_context = thread_context() if self.capacity > 1 else copy_context()
-        for runner in runners:
-            runner.link_exception(lambda failed: self._hub.parent.throw(failed.exception))
+            greenlets = [gevent.spawn(self._work_in_turn, lead) for _ in range(self.capacity)]
+            for greenlet in greenlets:
+                greenlet.gr_context = thread_context() if self.capacity > 1 else copy_context()
+        for greenlet in greenlets:
+            greenlet.link_exception(lambda failed: self._hub.parent.throw(failed.exception))
         try:
             self._stopped.wait()
             self._hub.loop.run_callback(self._end_resting, math.inf)
-            runners += self._busy.values()
-            gevent.killall(runners, block=False)
-            gevent.joinall(runners, timeout=_UNWIND_WAIT)
+            greenlets += self._busy.values()
+            gevent.killall(greenlets, block=False)
+            gevent.joinall(greenlets, timeout=_UNWIND_WAIT)
         finally:
             pulse.close()
             self.pulse_due = math.inf

@@ -172,7 +172,7 @@ class WsgiEngine(HttpEngine):
             if connection.received:
                 self._scheduler.enqueue(adopted, waited=adopted.quiet_for())
             else:
-                self._scheduler.park(adopted)
+                self._scheduler.keep_idle(adopted)
 
     def announce_drain(self) -> None:
         last_word = monotonic() + min(LAST_WORD, self.settings.graceful_timeout / 2)
@@ -309,7 +309,7 @@ class WsgiEngine(HttpEngine):
             connection.close()
         else:
             if is_ready is None:
-                self._scheduler.park(connection)  # which releases it
+                self._scheduler.keep_idle(connection)  # which releases it
             elif is_ready and connection.preface and self._gateway:
                 self._gateway.take(connection, connection.preface)
                 self._connections.open.discard(connection)
@@ -436,12 +436,12 @@ class WsgiEngine(HttpEngine):
     def _rest(self, connection: HttpConnection) -> None:
         now = monotonic()
         connection.rest(now, now + self._keep_alive)
-        self._scheduler.park(connection)
+        self._scheduler.keep_idle(connection)
 
     def _serve_inner(self, outer: HttpConnection, fd: int) -> None:
         inner, now = self._connections.make_inner(outer, fd), monotonic()
         inner.rest(now, now + STALL_LIMIT)
-        self._scheduler.park(inner)
+        self._scheduler.keep_idle(inner)
 
     def _await_first_byte(self, connection: HttpConnection) -> None:
         now = monotonic()
@@ -450,13 +450,13 @@ class WsgiEngine(HttpEngine):
         else:
             deadline = connection.idle_deadline or now + (self._keep_alive or STALL_LIMIT)
         connection.rest(connection.active or now, deadline)
-        self._scheduler.park(connection)
+        self._scheduler.keep_idle(connection)
 
     def _close_idle(self, now: float, *, is_hurried: bool) -> None:
         for connection in self._scheduler.idle():
             active = connection.active
             deadline = active + STOP_LINGER if is_hurried else connection.idle_deadline
-            if now > deadline and self._scheduler.withdraw_idle(connection, active):
+            if now > deadline and self._scheduler.remove_idle(connection, active):
                 if connection.is_in_handshake:
                     self._cuts.note("cut a connection: its TLS handshake stalled", connection, None)
                 connection.end_output()
@@ -476,7 +476,7 @@ class WsgiEngine(HttpEngine):
         for since, connection in stalled[
             : self._scheduler.descriptors.first_spare // _CUT_SHARE + 1
         ]:
-            if self._scheduler.withdraw_idle(connection, since):
+            if self._scheduler.remove_idle(connection, since):
                 self._cuts.note(f"cut a connection: {reason}", connection, None)
                 connection.close()
                 has_freed = True

@@ -114,7 +114,7 @@ class Scheduler:
                         return self._next_turn()
         return None
 
-    def park(self, connection: HttpConnection) -> None:
+    def keep_idle(self, connection: HttpConnection) -> None:
         """Take an idle connection, until its next request or its deadline."""
         with self._lock:
             if self._quota and connection.movable:
@@ -265,7 +265,7 @@ class Scheduler:
         with self._lock:
             return list(self._idle.values())
 
-    def withdraw_idle(self, connection: HttpConnection, active: float) -> bool:
+    def remove_idle(self, connection: HttpConnection, active: float) -> bool:
         """Give it to the caller, unless it has sent anything since it was `active`."""
         with self._lock:
             if self._idle.get(connection.fd) is not connection or connection.active != active:

@@ -91,7 +91,7 @@ class Transfer:
 
 
 class Transfers:
-    """`on_idle` and `on_request` hand a connection back. All callbacks run under the lock."""
+    """`on_idle` and `on_request` give a connection back. All callbacks run under the lock."""
 
     def __init__(
         self,

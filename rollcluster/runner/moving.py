@@ -19,7 +19,7 @@ _RESERVED_FDS = 16
 _PATIENCE = 2.0
 
 
-class Handover:
+class MovingConnections:
     def __init__(self, channel: Channel, wake: Callable[[], None]) -> None:
         self._channel = channel
         self._wake = wake
@@ -42,7 +42,7 @@ class Handover:
             self._answer_due = time.monotonic() + _PATIENCE
             self._channel.send(Offer(self._offered), [each.fd for each in self._offered])
 
-    def settle(self, answer: Taken, engine: HttpEngine) -> None:
+    def finish_offer(self, answer: Taken, engine: HttpEngine) -> None:
         for connection, taken in zip(self._offered, answer.taken, strict=True):
             if taken:
                 native.close(connection.fd)
