@@ -14,7 +14,7 @@ from rollcluster.cache.client.connection import (
     AsyncConnection,
     Connection,
     GreenConnection,
-    error_in,
+    result_of,
 )
 from rollcluster.cache.client.feed import Feed
 from rollcluster.cache.client.handles import MasterHandles, NotSent, unreachable
@@ -85,9 +85,7 @@ class ClusterLink(Link):
                     connection.close()
                 raise
             self._put_back(connection)
-            if answer.error:
-                raise error_in(answer.error)
-            return answer.result
+            return result_of(answer)
         raise unreachable(_KEEPS_CLOSING)
 
     def unlock(self, unlock: wire.Unlock) -> bool:
@@ -147,7 +145,7 @@ class ClusterLink(Link):
             try:
                 if not connection.is_joined:
                     await connection.wait_until_joined(self._join_timeout())
-                return await connection.ask(request)
+                return result_of(await connection.ask(request))
             except NotSent:
                 connection.peer.close()
         raise unreachable(_KEEPS_CLOSING)

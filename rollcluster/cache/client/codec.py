@@ -102,16 +102,16 @@ def to_data(value: Value | None, key: Key, default: Any = MISSING) -> Any:
     try:
         return pickle.loads(value)
     except Exception as error:
-        return unloadable(value, key, error, default)
+        if _succeeds(pickle.loads, value):
+            raise
+        _report_unloadable(key, repr(error))
+        return default
 
 
-def unloadable(value: bytes, key: Key, error: Exception, default: Any) -> Any:
-    if _succeeds(pickle.loads, value):
-        raise error
-    if (cause := repr(error)) not in _reported and len(_reported) < 100:
+def _report_unloadable(key: Key, cause: str) -> None:
+    if cause not in _reported and len(_reported) < 100:
         _reported.add(cause)
         log.warning("this release cannot load cached %r, so it is a miss: %s", to_id(key), cause)
-    return default
 
 
 def to_expiry(ttl: Lifetime) -> float | None:

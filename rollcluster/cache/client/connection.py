@@ -36,8 +36,15 @@ Reply = wire.Answer | wire.ListingPart
 
 
 def error_in(refusal: tuple[str, str]) -> CacheError:
-    kind: type[CacheError] = getattr(errors, refusal[0])
-    return kind(refusal[1])
+    name, text = refusal
+    kind: type[CacheError] = getattr(errors, name)
+    return kind(text)
+
+
+def result_of(answer: wire.Answer) -> Any:
+    if answer.error:
+        raise error_in(answer.error)
+    return answer.result
 
 
 class _Sender:
@@ -91,10 +98,8 @@ class Connection(_Sender):
         self.channel = Channel(sock, wire.to_writer)
         try:
             self.channel.send(join)
-            while not self.channel.inbox:
-                if not self.channel.wait(timeout):
-                    raise overdue(timeout)
-                self.channel.fill()
+            if not self._wait_for_message(timeout):
+                raise overdue(timeout)
         except (ConnectionError, EOFError):
             raise NotSent from None
         welcome, fds = self.channel.pop()
@@ -133,21 +138,26 @@ class Connection(_Sender):
         timeout = self.master.timeout_for(request)
         try:
             while not (reply := self._receive(ticket, timeout)):
-                if (timeout := min(self.master.patience, self.master.timeout)) <= 0:
+                if (timeout := self.master.extra_wait) <= 0:
                     raise overdue(self.master.timeout)
         except EOFError:
             raise unreachable("it has ended") from None
         return reply
 
     def _receive(self, ticket: int, timeout: float) -> Reply | None:
-        channel = self.channel
-        while not channel.inbox:
-            if not channel.wait(timeout):
-                return None
-            channel.fill()
-        reply: Reply = channel.pop()[0]
+        if not self._wait_for_message(timeout):
+            return None
+        reply: Reply = self.channel.pop()[0]
         self._note_credit(reply)
         return reply
+
+    def _wait_for_message(self, timeout: float) -> bool:
+        """`Channel.receive` would raise TimeoutError, which the app's signal handler may too."""
+        while not self.channel.inbox:
+            if not self.channel.wait(timeout):
+                return False
+            self.channel.fill()
+        return True
 
 
 class GreenConnection(Connection):
@@ -210,15 +220,15 @@ class AsyncConnection(_Sender):
     async def wait_until_joined(self, timeout: float) -> None:
         await self._answer_to(next(self._counts), timeout)
 
-    async def ask(self, request: wire.Question) -> Any:
+    async def ask(self, request: wire.Question) -> wire.Answer:
         ticket = next(self._counts)
         packet, file = self._pack(ticket, request)
         if self._turn.locked() or not self.master.try_send(packet, file):
             await self._send_in_turn(packet, file)
-        result = await self._answer_to(ticket, self.master.timeout_for(request))
+        answer: wire.Answer = await self._answer_to(ticket, self.master.timeout_for(request))
         if file:
             self.master.give_back(file)
-        return result
+        return answer
 
     def close(self) -> None:
         if self._loop.is_running():
@@ -227,12 +237,10 @@ class AsyncConnection(_Sender):
             self.peer.close()
 
     async def _send_in_turn(self, packet: bytes, file: FileIO | None) -> None:
-        deadline = time.monotonic() + self.master.timeout
+        began = time.monotonic()
         async with self._turn:
             while not self.master.try_send(packet, file):
-                if time.monotonic() > deadline and self.master.patience <= 0:
-                    raise overdue(self.master.timeout)
-                await asyncio.sleep(_FULL_QUEUE_REST)
+                await asyncio.sleep(min(self.master.time_to_send(began), _FULL_QUEUE_REST))
 
     async def _answer_to(self, ticket: int, timeout: float) -> Any:
         if self.peer.closed:
@@ -250,8 +258,8 @@ class AsyncConnection(_Sender):
             pass
         if future.done():
             return
-        if self.is_joined and (patience := min(self.master.patience, self.master.timeout)) > 0:
-            self._loop.call_later(patience, self._give_up, future, timeout)
+        if self.is_joined and (extra_wait := self.master.extra_wait) > 0:
+            self._loop.call_later(extra_wait, self._give_up, future, timeout)
         else:
             future.set_exception(overdue(timeout))
 
@@ -268,10 +276,7 @@ class AsyncConnection(_Sender):
         else:
             self._note_credit(message)
             if (waiting := self._waiting.get(message.ticket)) and not waiting.done():
-                if message.error:
-                    waiting.set_exception(error_in(message.error))
-                else:
-                    waiting.set_result(message.result)
+                waiting.set_result(message)
 
     def _lose(self) -> None:
         for future in self._waiting.values():

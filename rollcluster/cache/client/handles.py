@@ -62,6 +62,17 @@ class MasterHandles:
         """How much longer to wait, past any timeout, for a master that is restarting."""
         return self.reader.words[memory.PATIENT_UNTIL_MS] / 1000 - time.monotonic()
 
+    @property
+    def extra_wait(self) -> float:
+        """How long to wait once more when a timeout has passed. Above 0 only in a restart."""
+        return min(self.patience, self.timeout)
+
+    def time_to_send(self, began: float) -> float:
+        """How much longer to wait at a full queue. Raises CacheUnavailable if no longer."""
+        if (left := max(began + self.timeout - time.monotonic(), self.extra_wait)) < 0:
+            raise overdue(self.timeout)
+        return left
+
     def timeout_for(self, request: wire.Request) -> float:
         if type(request) is not wire.Lock:
             return self.timeout
@@ -82,13 +93,9 @@ class MasterHandles:
         return True
 
     def send(self, packet: bytes, file: FileIO | None = None) -> None:
-        if self.try_send(packet, file):
-            return
-        deadline = time.monotonic() + self.timeout
+        began = time.monotonic()
         while not self.try_send(packet, file):
-            if (left := max(deadline - time.monotonic(), self.patience)) < 0:
-                raise overdue(self.timeout)
-            wait_for(self.queue.fileno(), select.POLLOUT, min(left, self.timeout))
+            wait_for(self.queue.fileno(), select.POLLOUT, self.time_to_send(began))
 
     def unlock(self, unlock: wire.Unlock) -> bool:
         """Never wait, and say whether it has been sent. If not, a thread sends it when it can."""

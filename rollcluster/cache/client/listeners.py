@@ -141,9 +141,9 @@ class Listener(Watcher):
             for key in self._host.keys(self._store):
                 found = self._host.read(self._store, key)
                 # What has changed since the beginning is further down the queue.
-                if found.version > version or 0 < found.expires <= time.monotonic():
+                if found.version > version:
                     continue
-                if (data := to_data(found.value, key)) is not MISSING:
+                if (data := to_data(found.live_value(), key)) is not MISSING:
                     yield Change("saveCommand", self._store, to_id(key), data, None)
         except CacheUnavailable:
             time.sleep(_RETRY_AFTER)

@@ -42,6 +42,9 @@ class Found(msgspec.Struct, gc=False):
     version: int
     size: int  # the memory that holding it takes
 
+    def live_value(self) -> Value | None:
+        return None if self.expires and self.expires <= monotonic() else self.value
+
 
 def found_once(value: Value | None, expires: float, version: int = 0) -> Found:
     """What is out of date at once."""

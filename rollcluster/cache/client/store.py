@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable
-from pickle import loads
 from typing import Any, TypeVar, overload
 
 from rollcluster.cache.client.codec import (
@@ -16,7 +15,6 @@ from rollcluster.cache.client.codec import (
     to_id,
     to_key,
     to_value,
-    unloadable,
 )
 from rollcluster.cache.client.listeners import Callback
 from rollcluster.cache.client.locks import awith_lock, new_claim, still_computing, with_lock
@@ -49,20 +47,8 @@ class Store:
 
     def get(self, id: Id, default: Any = None) -> Any:
         """Return a copy of the value, never older than a write that has returned."""
-        # This repeats parts of `_find` and `_data`, as calls would make a hot key half as fast.
-        key = id if type(id) is str or type(id) is int else to_key(id)
-        found = self._held.get(key, _NOTHING)
-        if found.stamps[found.bucket] != found.stamp:
-            found = self._hot.read(self.name, key, found.size) or self._fetch(key)
-        value, expires = found.value, found.expires
-        if value is None or (expires and expires <= time.monotonic()):
-            return default
-        if type(value) is not bytes:
-            return value
-        try:
-            return loads(value)
-        except Exception as error:
-            return unloadable(value, key, error, default)
+        key = _key_to_read(id)
+        return to_data(self._find(key).live_value(), key, default)
 
     def save(self, id: Id, data: T, ttl: Lifetime = None) -> T:
         """Store a copy of `data` for every worker, and return `data`."""
@@ -165,7 +151,7 @@ class Store:
     async def aget(self, id: Id, default: Any = None) -> Any:
         """Like `get`, but it waits on the event loop."""
         key = _key_to_read(id)
-        return _data(_live(self._read(key) or await self._afetch(key)), key, default)
+        return to_data((await self._afind(key)).live_value(), key, default)
 
     async def asave(self, id: Id, data: T, ttl: Lifetime = None) -> T:
         """Like `save`, but it waits on the event loop."""
@@ -296,12 +282,12 @@ def _entry(data: Any, ttl: Lifetime) -> Entry:
 
 
 def _live(found: Found) -> Entry | None:
-    value, expires = found.value, found.expires
-    return None if value is None or 0 < expires <= time.monotonic() else entry_of(value, expires)
+    value = found.live_value()
+    return None if value is None else entry_of(value, found.expires)
 
 
-def _data(entry: Entry | None, key: Key, default: Any = MISSING) -> Any:
-    return to_data(entry[0] if isinstance(entry, tuple) else entry, key, default)
+def _data(entry: Entry | None, key: Key) -> Any:
+    return to_data(entry[0] if isinstance(entry, tuple) else entry, key)
 
 
 def _time_left(found: Found) -> float | None:
