@@ -13,7 +13,7 @@ import msgspec
 
 from rollcluster.errors import CacheFull, CacheValueError
 from rollcluster.wire import cache as wire
-from rollcluster.wire.cache import Change, Entry, Key, cost, entry_of, live, parts_of
+from rollcluster.wire.cache import Entry, Key, cost, entry_of, live, parts_of, value_of
 
 H = TypeVar("H")
 
@@ -23,6 +23,15 @@ _MAX_TOLD_KEYS = 20_000  # of a clear; past that, listeners are told that they h
 
 class NotYet(Exception):
     """Room is being made for the write. Try it again."""
+
+
+class CacheChange(msgspec.Struct, gc=False):
+    """Without an entry it deletes the key, and without a key it clears the store."""
+
+    store: str
+    key: Key | None = None
+    entry: Entry | None = None
+    pid: int = 0  # the writer's
 
 
 class Table(Protocol[H]):
@@ -63,7 +72,7 @@ class Table(Protocol[H]):
 
 class Observer(Protocol):
     def observes(self, store: str) -> bool: ...
-    def changed(self, change: Change) -> None:
+    def changed(self, change: CacheChange) -> None:
         """A clear is told while the store still has its keys."""
 
     def admit(self, size: int) -> None:
@@ -101,10 +110,11 @@ class CacheState(Generic[H]):
         self.reserved = 0
         self.stores: dict[str, StoreState] = {}
         self._observer = observer
-        self._pid = pid  # of the changes that nobody asked for
+        self._pid = pid  # named as the writer of evictions and expiries
         self._evictable = 0  # the size of all stores that evict
         self._overfull: set[StoreState] = set()  # since their limits were lowered
-        self._largest: list[StoreState] = []  # they give way until they are down to `_level`
+        # A full cache evicts from its largest stores, until each has shrunk to `_level` bytes.
+        self._largest: list[StoreState] = []
         self._level = 0
         self._evictions = itertools.count()
         self._changes: dict[Changes, str] = {}
@@ -154,11 +164,11 @@ class CacheState(Generic[H]):
         finally:
             del self._changes[changes]
 
-    def event_of(self, change: Change) -> wire.Changed | wire.Cleared | None:
+    def event_of(self, change: CacheChange) -> wire.Changed | wire.Cleared | None:
         """What listeners hear of it. None for a clear of too many keys to name."""
-        store, key, entry, pid = change
+        store, key, pid = change.store, change.key, change.pid
         if key is not None:
-            return wire.Changed(store, key, None if entry is None else parts_of(entry)[0], pid)
+            return wire.Changed(store, key, value_of(change.entry), pid)
         if self.count(store) > _MAX_TOLD_KEYS:
             return None
         return wire.Cleared(store, list(self.keys(store)), pid)
@@ -172,50 +182,49 @@ class CacheState(Generic[H]):
         result, change = self.resolve(write, pid, now)
         if change is None:
             return result
-        name, key, entry, _ = change
+        key, entry = change.key, change.entry
         if key is None or entry is None:
             self.impose(change)
         else:
-            store, size = self.store(name), cost(key, entry)
+            store, size = self.store(change.store), cost(key, entry)
             self._observer.admit(size)
             if size > self.free or size > _room_in(store):
                 self._make_room(store, key, size, now)
             self.put(store, key, entry, size, pid)
         return result
 
-    def resolve(self, write: wire.Write, pid: int, now: float) -> tuple[Any, Change | None]:
+    def resolve(self, write: wire.Write, pid: int, now: float) -> tuple[Any, CacheChange | None]:
         """The result that a write would have, and the change that it would make."""
         if type(write) is wire.SaveBroadcast:
-            return None, (write.store, write.key, write.entry, pid)
+            return None, CacheChange(write.store, write.key, write.entry, pid)
         if type(write) is wire.DeleteBroadcast:
-            return None, (write.store, write.key, None, pid)
+            return None, CacheChange(write.store, write.key, pid=pid)
         if type(write) is wire.Clear:
-            return None, (write.store, None, None, pid)
+            return None, CacheChange(write.store, pid=pid)
         entry = self.get(write.store, write.key)
         value = live(entry, now)
         if type(write) is wire.Incr:
             expires = write.expires if entry is None or value is None else parts_of(entry)[1]
             count = _sum(write, 0 if value is None else value)
-            return count, (write.store, write.key, entry_of(count, expires), pid)
+            return count, CacheChange(write.store, write.key, entry_of(count, expires), pid)
         if type(write) is wire.Pop:
-            return value, (write.store, write.key, None, pid)
+            return value, CacheChange(write.store, write.key, pid=pid)
         if type(write) is wire.Touch:
             if value is None:
                 return False, None
-            return True, (write.store, write.key, entry_of(value, write.expires), pid)
+            return True, CacheChange(write.store, write.key, entry_of(value, write.expires), pid)
         if write.expected != (None if value is None else entry):
             return False, None
-        return True, (write.store, write.key, write.entry, pid)
+        return True, CacheChange(write.store, write.key, write.entry, pid)
 
-    def impose(self, change: Change, evicted: bool = False) -> None:
+    def impose(self, change: CacheChange, evicted: bool = False) -> None:
         """Make a change that can no longer be refused."""
-        name, key, entry, pid = change
-        store = self.store(name)
+        store, key, entry, pid = self.store(change.store), change.key, change.entry, change.pid
         if key is None:
             self._clear(store, pid)
         elif entry is not None:
             self.put(store, key, entry, cost(key, entry), pid)
-        elif (handle := self.table.find(name, key)) is not None:
+        elif (handle := self.table.find(store.name, key)) is not None:
             store.evicted += evicted
             self._delete(store, handle, pid)
 
@@ -227,7 +236,7 @@ class CacheState(Generic[H]):
         old_size = self.table.write(store.name, key, entry, size, store.evict)
         if size != old_size:
             self._account(store, not old_size, size - old_size)
-        self._tell((store.name, key, entry, pid))
+        self._tell(CacheChange(store.name, key, entry, pid))
 
     def _touch(self, touch: wire.Touch, pid: int, now: float) -> bool:
         """Unlike a save, it costs the same for a value of any size."""
@@ -239,18 +248,18 @@ class CacheState(Generic[H]):
         self._observer.admit(size)
         self.table.set_expiry(store.name, handle, touch.expires or 0.0, store.evict)
         if self._changes or self._observer.observes(store.name):
-            self._tell((store.name, touch.key, self.table.read(handle), pid))
+            self._tell(CacheChange(store.name, touch.key, self.table.read(handle), pid))
         return True
 
     def _clear(self, store: StoreState, pid: int) -> None:
-        self._tell((store.name, None, None, pid))
+        self._tell(CacheChange(store.name, pid=pid))
         self.table.clear(store.name)
         self._account(store, -store.count, -store.size)
 
     def _delete(self, store: StoreState, handle: H, pid: int) -> None:
         key = self.table.key(handle)
         self._account(store, -1, -self.table.remove(handle))
-        self._tell((store.name, key, None, pid))
+        self._tell(CacheChange(store.name, key, pid=pid))
 
     def _account(self, store: StoreState, count: int, size: int) -> None:
         store.count += count
@@ -259,16 +268,15 @@ class CacheState(Generic[H]):
         if store.evict:
             self._evictable += size
 
-    def _tell(self, change: Change) -> None:
+    def _tell(self, change: CacheChange) -> None:
         self._observer.changed(change)
         if not self._changes:
             return
-        name, key, _, _ = change
-        for changes in (each for each, store in self._changes.items() if store == name):
-            if key is None:
+        for changes in (each for each, store in self._changes.items() if store == change.store):
+            if change.key is None:
                 changes.keys, changes.was_cleared = set(), True
             else:
-                changes.keys.add(key)
+                changes.keys.add(change.key)
 
     # Limits
 
@@ -361,7 +369,7 @@ class CacheState(Generic[H]):
     def _evict_from_largest(self) -> None:
         """Some store must have an entry to evict."""
         largest = self._largest
-        if next(self._evictions) % _REMOVALS_PER_CALL == 0:  # others may have grown
+        if next(self._evictions) % _REMOVALS_PER_CALL == 0:  # other stores may have grown larger
             largest.clear()
         while largest and not (largest[-1].evict and largest[-1].size > self._level):
             largest.pop()

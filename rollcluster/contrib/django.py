@@ -89,7 +89,7 @@ class Cache(BaseCache):
             return True
         name = self._lock_name(id)
         holder = django_lock.holder_of(name)
-        return holder is not None and bool(process_cache.link.ask(Unlock(name, holder[0])))
+        return holder is not None and bool(process_cache.link.ask(Unlock(name, holder.token)))
 
     def incr(
         self, key: Any, delta: int = 1, version: int | None = None, ignore_key_check: bool = False
@@ -186,7 +186,7 @@ class Cache(BaseCache):
             return left
         if (holder := django_lock.holder_of(self._lock_name(id))) is None:
             return None
-        return math.inf if holder[1] is None else max(holder[1] - time.monotonic(), 0)
+        return math.inf if holder.ends is None else max(holder.ends - time.monotonic(), 0)
 
     def _lock_name(self, id: str) -> str:
         return f"the lock {id!r} of store {self._evicting.name!r}"

@@ -2,7 +2,7 @@
 
 import threading
 from types import SimpleNamespace
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from rollcluster import errors
 from rollcluster.cache.client.locks import end_claim, new_claim
@@ -74,7 +74,7 @@ class Lock:
 
     def owned(self) -> bool:
         holder = holder_of(self.name)
-        return holder is not None and holder[0] == getattr(self.local, "token", None)
+        return holder is not None and holder.token == getattr(self.local, "token", None)
 
     def extend(self, additional_time: float, replace_ttl: bool = False) -> Literal[True]:
         token = self._token("extend")
@@ -106,10 +106,14 @@ class Lock:
         return LockNotOwnedError(f"cannot {verb} {self.name}, which has timed out or been deleted")
 
 
-def holder_of(name: str) -> tuple[str, float | None] | None:
-    """Its token, and when its time is over."""
-    holder: tuple[str, float | None] | None = process_cache.link.ask(wire.Holder(name))
-    return holder
+class Holder(NamedTuple):
+    token: str
+    ends: float | None  # on the monotonic clock
+
+
+def holder_of(name: str) -> Holder | None:
+    answer = process_cache.link.ask(wire.Holder(name))
+    return None if answer is None else Holder(*answer)
 
 
 def _seconds(given: float) -> float:

@@ -8,12 +8,13 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 
 from rollcluster.cache.server.sharing import SharedStores
+from rollcluster.cache.state import CacheChange
 from rollcluster.fleet.connection import NETWORK_ERRORS
 from rollcluster.fleet.snapshots import LogLoader
 from rollcluster.fleet.state import SharedState
 from rollcluster.fleet.stream import FellBehind, Stream
 from rollcluster.wire import fleet_log as wire
-from rollcluster.wire.cache import Entry, Key, Value
+from rollcluster.wire.cache import Entry, Key, Value, value_of
 
 log = logging.getLogger("rollcluster")
 
@@ -74,8 +75,7 @@ class Follower:
         await self._changed.wait()
 
     def value(self, store: str, key: Key) -> Value | None:
-        entry = None if self._stores.options(store).local else self._stores.get(store, key)
-        return entry[0] if isinstance(entry, tuple) else entry
+        return None if self._stores.options(store).local else value_of(self._stores.get(store, key))
 
     async def _follow(self) -> None:
         # To read on we do not wait for the stream's leader, so that we are ready when it is.
@@ -150,7 +150,9 @@ class Follower:
         if isinstance(record, wire.Publication):
             self._stores.deliver(record.topic, record.value, pid)
         elif not self._stores.options(record.store).local:
-            self._stores.apply((record.store, record.key, self._entry(record), pid), is_eviction)
+            self._stores.apply(
+                CacheChange(record.store, record.key, self._entry(record), pid), is_eviction
+            )
 
     def _entry(self, put: wire.Put) -> Entry | None:
         if put.value is None or put.expires is None:
@@ -165,5 +167,7 @@ class Follower:
 
 def _are_alike(one: Entry | None, other: Entry | None) -> bool:
     if isinstance(one, tuple) and isinstance(other, tuple):
-        return one[0] == other[0] and abs(one[1] - other[1]) < 0.1  # by our idea of the hubs' clock
+        (value, expires), (other_value, other_expires) = one, other
+        # Each expiry was converted with the estimate of the hubs' clock that held at the time.
+        return value == other_value and abs(expires - other_expires) < 0.1
     return one == other

@@ -28,7 +28,8 @@ class FleetLease:
         self._cache = cache
         self._name = name
         self._claim = LeaseClaim(host, secrets.token_hex(8), term)
-        self._watched: tuple[object, float] = None, 0.0  # and since when
+        self._last_seen: object = None  # the lease's version and holder
+        self._unchanged_since = 0.0
 
     @property
     def rest(self) -> float:
@@ -39,9 +40,9 @@ class FleetLease:
     async def take(self) -> bool:
         """Take or renew it if that is possible now, and say whether we hold it."""
         version, now = self._look(), time.monotonic()
-        if (version, self.rival) != self._watched[0]:
-            self._watched = (version, self.rival), now
-        if not self.rival or now > self._watched[1] + self.rival.term:
+        if (version, self.rival) != self._last_seen:
+            self._last_seen, self._unchanged_since = (version, self.rival), now
+        if not self.rival or now > self._unchanged_since + self.rival.term:
             with suppress(CacheError):
                 if await self._cache.put_own(self._name, self._claim, version):
                     self.until = now + SAFE_SHARE * self._claim.term

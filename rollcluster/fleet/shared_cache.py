@@ -52,7 +52,8 @@ class QueuedWrite:
             self.write.fail(outcome)
         elif self.write:
             self.write.succeed()
-        self.is_over, self.write, self.record = True, None, None
+        self.is_over = True
+        self.write = self.record = None
 
 
 class SharedCache:
@@ -190,9 +191,9 @@ class SharedCache:
                 if (change := write.resolve()) is None:
                     queued.end(True)
                     return None
-                store, key, entry, pid = change
+                store, key, entry = change.store, change.key, change.entry
                 value, expires = entry if isinstance(entry, tuple) else (entry, None)
-                put = queued.record = wire.Put(store, key, value, pid)
+                put = queued.record = wire.Put(store, key, value, change.pid)
                 if key is not None and entry is not None:
                     put.size = cost(key, entry)
                 if expires is not None:

@@ -34,7 +34,7 @@ class SharedState:
         self._expiries: list[tuple[float, int, str, Key]] = []  # a heap, with outdated ones too
         self._ties = itertools.count()
         self._old_versions: dict[tuple[str, Key | None], int] = {}
-        self._settle_limits()
+        self._compute_limits()
 
     def version(self, store: str, key: Key | None) -> int:
         item = None if key is None else self.stores[store].get(key)
@@ -89,7 +89,7 @@ class SharedState:
                 yield from self._declare(record, now)
             case wire.Reserved():
                 summary.reserved = record.size
-                self._settle_limits()
+                self._compute_limits()
             case wire.Purged():
                 summary.purged = max(summary.purged, record.size)
                 self._old_versions.clear()
@@ -193,11 +193,11 @@ class SharedState:
         summary.receipts = {
             id: each for id, each in summary.receipts.items() if now < each.time + _RECEIPT_TERM
         }
-        self._settle_limits()
+        self._compute_limits()
         for store in self._evicting:
             yield from self._evict(store, 0, 0)
 
-    def _settle_limits(self) -> None:
+    def _compute_limits(self) -> None:
         """A store's options are the latest takeover's, and all must fit on the smallest host."""
         reserved = self.summary.reserved
         ranked = sorted(self.summary.declarations.values(), key=lambda each: each.rank)

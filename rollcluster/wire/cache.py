@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, final
 import msgspec
 
 from rollcluster.settings import MB
-from rollcluster.wire.base import Message
+from rollcluster.wire.base import Message, encode
 
 # It covers these messages, `cache.memory`, and what `cache.server.server` hands over.
 PROTOCOL = 2
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     Entry = Value | tuple[Value, float]  # with its expiry on the monotonic clock
 else:  # msgspec has no union of str and bytes; see `restored`
     Key = Value = Entry = Any
-# A store, an id (None: all), the new entry (None: deleted) and the writer's pid.
-Change = tuple[str, Key | None, Entry | None, int]
 
 
 class Options(msgspec.Struct, frozen=True, array_like=True):
@@ -37,6 +35,10 @@ class Options(msgspec.Struct, frozen=True, array_like=True):
 def restored(decoded: Any) -> Any:
     """An entry as it was sent, since tuples decode as lists."""
     return tuple(decoded) if type(decoded) is list else decoded
+
+
+def value_of(entry: Entry | None) -> Value | None:
+    return entry[0] if isinstance(entry, tuple) else entry
 
 
 def cost(key: Key, entry: Entry) -> int:
@@ -229,9 +231,14 @@ Query = Get | Count
 LockRequest = Lock | Unlock | Extend | Holder
 Question = Write | Query | ListEntries | LockRequest | DeclareStore | PublishMessage
 Request = Question | Watch | Unwatch
-# A writer's id, a ticket (0 asks for no answer), the credit that it gives back by store, and the
-# request.
 packets = msgspec.msgpack.Decoder(tuple[int, int, dict[str, int] | None, Request | InFile])
+
+
+def packet(
+    writer: int, request: Request | InFile, ticket: int = 0, returned: dict[str, int] | None = None
+) -> bytes:
+    """Only a request with a ticket is answered. `returned` is credit given back, by store."""
+    return encode((writer, ticket, returned, request))
 
 
 # Over a writer's own connection

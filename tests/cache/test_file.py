@@ -14,6 +14,7 @@ import pytest
 
 from rollcluster.cache.server import file
 from rollcluster.cache.server.stores import Stores
+from rollcluster.cache.state import CacheChange
 from rollcluster.errors import ConfigError
 from rollcluster.settings import Settings
 from rollcluster.wire import cache as wire
@@ -81,7 +82,7 @@ def contents(stores):
 def change_at_random(stores, dice):
     for _ in range(5):
         value = dice.choice([None, dice.randbytes(30), dice.randrange(99)])
-        stores.state.impose(("s", dice.randrange(20), value, 0))
+        stores.state.impose(CacheChange("s", dice.randrange(20), value))
     stores.file.tick()
     return contents(stores)
 
@@ -120,7 +121,7 @@ def test_changes_during_a_compaction_are_kept_and_a_smaller_cache_leaves_entries
         stores = opened(path, 2**30)
         first = path.stat().st_ino
         for number in [*range(30)] * 4:
-            stores.state.impose(("s", number, dice.randbytes(100_000), 0))
+            stores.state.impose(CacheChange("s", number, dice.randbytes(100_000)))
         while path.stat().st_ino == first:
             expected = change_at_random(stores, dice)
             await asyncio.sleep(0)

@@ -17,7 +17,7 @@ from rollcluster.cache.client.private_table import PrivateTable
 from rollcluster.cache.server import arena
 from rollcluster.cache.server.options import Declarations
 from rollcluster.cache.server.table import SharedTable, TableState
-from rollcluster.cache.state import CacheState, NotYet
+from rollcluster.cache.state import CacheChange, CacheState, NotYet
 from rollcluster.errors import CacheError
 from rollcluster.wire import cache as wire
 from rollcluster.wire.cache import Options
@@ -47,7 +47,7 @@ class Rig:
         pass
 
     def changed(self, change):
-        store, key, entry, _ = change
+        store, key, entry = change.store, change.key, change.entry
         if key is None:
             self.model[store].clear()
         elif entry is None:
@@ -134,15 +134,15 @@ def test_a_read_that_stalls_at_any_step_gives_the_right_value_or_none():
     """Meanwhile the entry is deleted, and another takes its place in memory."""
     for stall_at in range(3):
         with Rig(2**20) as rig:
-            rig.state.impose(("plain", "a", "first", 0))
+            rig.state.impose(CacheChange("plain", "a", "first"))
             rig.settle()
             steps = iter(range(9))
 
             def stall(steps=steps, stall_at=stall_at, rig=rig):
                 if next(steps) == stall_at:
-                    rig.state.impose(("plain", "a", None, 0))
-                    rig.state.impose(("plain", "b", "other", 0))
-                    rig.state.impose(("plain", "a", "third", 0))
+                    rig.state.impose(CacheChange("plain", "a", None))
+                    rig.state.impose(CacheChange("plain", "b", "other"))
+                    rig.state.impose(CacheChange("plain", "a", "third"))
                     rig.settle()
 
             with mock.patch.object(reading, "monotonic", stall):
@@ -153,11 +153,11 @@ def test_a_read_that_stalls_at_any_step_gives_the_right_value_or_none():
 def test_chains_that_have_split_and_a_file_that_has_grown_are_read_right():
     with Rig(1000) as rig:  # which gives it few chains
         for number in range(5000):
-            rig.state.impose(("plain", number, number, 0))
+            rig.state.impose(CacheChange("plain", number, number))
         for number in range(4):
-            rig.state.impose(("evicting", number, bytes([number]) * 20 * 2**20, 0))
+            rig.state.impose(CacheChange("evicting", number, bytes([number]) * 20 * 2**20))
         for number in range(0, 5000, 3):
-            rig.state.impose(("plain", number, None, 0))
+            rig.state.impose(CacheChange("plain", number, None))
         rig.settle()
         assert rig.reader.words[memory.HEAD_COUNT] > memory.BUCKETS
         assert os.fstat(rig.table.data_fd).st_size > memory.RECORDS + 64 * 2**20
@@ -190,7 +190,7 @@ def test_a_listing_under_writes_is_the_store_as_it_was_at_the_end(seed):
             for _ in range(count):
                 value = dice.choice([None, "x" * dice.randrange(200), dice.randrange(9)])
                 key = None if dice.random() < 0.004 else dice.randrange(150)
-                rig.state.impose(("evicting", key, value, 0))
+                rig.state.impose(CacheChange("evicting", key, value))
                 rig.reader.read("evicting", dice.randrange(150))
             rig.settle()
 
@@ -209,8 +209,8 @@ def test_no_call_removes_more_than_a_few_hundred_entries(is_shared):
         state = rig.state if is_shared else CacheState(PrivateTable(), rig, 2**30, 0)
         state.limit("evicting", 2**20, evict=True)
         for number in range(7000):
-            state.impose(("evicting", number, number, 0))
-            state.impose(("plain", number, (number, 5.0), 0))
+            state.impose(CacheChange("evicting", number, number))
+            state.impose(CacheChange("plain", number, (number, 5.0)))
 
         def save_large():
             with suppress(NotYet):

@@ -49,10 +49,10 @@ class ClusterLink(Link):
         self._options = options
         self._hot = hot
         self._master: MasterHandles | None = None
-        self._masters: dict[int, MasterHandles] = {}  # the same, to settle races between threads
+        self._masters: dict[int, MasterHandles] = {}  # by id, for an atomic `setdefault`
         self._idle: list[Connection] = []
         self._on_hub: GreenConnection | None = None
-        self._opening_on_hub: threading.Lock | None = None  # made there, so that it is gevent's
+        self._opening_on_hub: threading.Lock | None = None  # made after gevent has patched it
         self._on_loops: dict[asyncio.AbstractEventLoop, AsyncConnection] = {}
         self._sockets: WeakSet[socket.socket] = WeakSet()
         self._feed: Feed | None = None
@@ -211,7 +211,8 @@ class ClusterLink(Link):
             close_all(fds)
             return master
         handles = MasterHandles(welcome, fds)
-        # Only one may count, as this process's locks last only while it keeps its lifeline.
+        # Threads that join at once must agree on one set of handles: this process's locks belong
+        # to the lifeline in it, and end when that closes.
         master = self._master = self._masters.setdefault(handles.id, handles)
         self._masters = {master.id: master} if len(self._masters) > 1 else self._masters
         if master is not handles:
@@ -245,6 +246,8 @@ class ClusterLink(Link):
     def _let_go(self) -> None:
         if self._master:
             self._master.close()
-        self._master, self._feed, self._idle, self._on_loops = None, None, [], {}
-        self._masters, self._on_hub = {}, None
+        self._master = self._feed = self._on_hub = None
+        self._masters = {}
+        self._idle = []
+        self._on_loops = {}
         self._hot.start_afresh(None)

@@ -22,14 +22,13 @@ from rollcluster.cache import memory
 from rollcluster.cache.client.handles import MasterHandles, NotSent, overdue, unreachable
 from rollcluster.errors import CacheError
 from rollcluster.wire import cache as wire
-from rollcluster.wire.base import encode
 from rollcluster.wire.channel import SEND_FLAGS, Channel
 from rollcluster.wire.peer import Peer
 
 _FULL_QUEUE_REST = 0.001
-_MOST_CREDITS = (
-    8  # stores; with one for each tenant, they would otherwise set the whole cache aside
-)
+# Credit is kept for this many stores. An app with a store for each tenant would otherwise
+# reserve the whole cache.
+_MOST_CREDITS = 8
 
 Adopt = Callable[[wire.Welcome, Sequence[int]], MasterHandles]
 Reply = wire.Answer | wire.ListingPart
@@ -65,7 +64,7 @@ class _Sender:
         bucket = reader.bucket(write.store, write.key)
         credit.size -= size
         try:
-            self.master.queue.send(encode((self.id, 0, None, write)), SEND_FLAGS)
+            self.master.queue.send(wire.packet(self.id, write), SEND_FLAGS)
         except (BlockingIOError, ConnectionError):
             credit.size += size
             return False
@@ -79,10 +78,10 @@ class _Sender:
             returned = {store: self._credit.pop(store).size for store in stores}
         elif type(request) is wire.Lock:
             request.owner = self.master.owner
-        packet = encode((self.id, ticket, returned, request))
+        packet = wire.packet(self.id, request, ticket, returned)
         if len(packet) <= wire.MAX_PACKET:
             return packet, None
-        notice = encode((self.id, ticket, returned, wire.InFile(len(packet))))
+        notice = wire.packet(self.id, wire.InFile(len(packet)), ticket, returned)
         return notice, self.master.put_in_file(packet)
 
     def _note_credit(self, reply: Reply) -> None:
@@ -114,7 +113,7 @@ class Connection(_Sender):
         """Any thread may. These requests end with the master, so they need not reach one."""
         if self.channel.fileno() >= 0:
             with suppress(NotSent):
-                self.master.send(encode((self.id, 0, None, request)))
+                self.master.send(wire.packet(self.id, request))
 
     def close(self) -> None:
         self.channel.close()
@@ -213,7 +212,7 @@ class AsyncConnection(_Sender):
         self._adopt = adopt
         self._refusal: Exception | None = None
         self._waiting: dict[int, asyncio.Future[Any]] = {}
-        self._turn = asyncio.Lock()  # at a full queue
+        self._turn = asyncio.Lock()  # keeps tasks in order while they wait at a full queue
         self.peer = Peer(sock, wire.to_writer, self._receive, self._lose)
         self.peer.send(join)
 

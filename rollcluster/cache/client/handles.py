@@ -16,7 +16,6 @@ from rollcluster.cache.client.reader import Reader
 from rollcluster.errors import CacheUnavailable
 from rollcluster.settings import MB
 from rollcluster.wire import cache as wire
-from rollcluster.wire.base import encode
 from rollcluster.wire.channel import SEND_FLAGS, rights, wait_for
 
 _LARGEST_KEPT_FILE = 4 * MB
@@ -49,9 +48,7 @@ class MasterHandles:
             self.queue.setblocking(False)  # gevent's sockets would wait, whatever the flags
             self.reader = Reader(self.id, versions, self._data_file)
         self._spare_files: list[FileIO] = []
-        self._late_sender = ThreadPoolExecutor(
-            1, "rollcluster-unlock"
-        )  # no thread until it is used
+        self._late_sender = ThreadPoolExecutor(1, "rollcluster-unlock")
 
     @property
     def timeout(self) -> float:
@@ -105,7 +102,7 @@ class MasterHandles:
                 while not self.try_send(packet):
                     wait_for(self.queue.fileno(), select.POLLOUT, 1)
 
-        packet = encode((0, 0, None, unlock))
+        packet = wire.packet(writer=0, request=unlock)
         with suppress(NotSent):
             if not self.try_send(packet):
                 self._late_sender.submit(send_late)

@@ -87,7 +87,7 @@ class Listener(Watcher):
     def begin(self, begin: wire.Begin) -> None:
         with self._changed:
             if self._owes_reset:
-                self._put([Change("resetCommand", self._store, None, None, None)], 0)
+                self._put([Change("resetCommand", self._store, id=None, data=None, pid=None)], 0)
             if self._wants_existing and not begin.is_empty:
                 self._put(self._existing(begin.version), 0)
             self._owes_reset = self._is_current = True
@@ -125,7 +125,7 @@ class Listener(Watcher):
 
     def _fall_behind(self) -> None:
         """Drop the backlog, and begin again once the callback is free."""
-        waiters = [job for job in self._queue if isinstance(job[0], threading.Event)]
+        waiters = [(job, size) for job, size in self._queue if isinstance(job, threading.Event)]
         self._queue, self._backlog, self._is_current = deque(waiters), 0, False
         self._owes_reset = True
         self._put(self._watch_again(), 0)
@@ -179,7 +179,7 @@ class Listener(Watcher):
 
     def _deliver(self) -> None:
         self._host.delivery.is_open.wait()
-        runner = asyncio.Runner()  # makes its loop only if it is used
+        own_loop = asyncio.Runner()  # for async callbacks, if the process has no loop
         while job := self._take():
             if isinstance(job, threading.Event):
                 job.set()
@@ -190,10 +190,10 @@ class Listener(Watcher):
                         if loop := self._host.delivery.loop:
                             asyncio.run_coroutine_threadsafe(_finish(result), loop).result()
                         else:
-                            runner.run(_finish(result))
+                            own_loop.run(_finish(result))
                 except BaseException:
                     log.exception("listener %r failed in process %d", self._callback, os.getpid())
-        runner.close()
+        own_loop.close()
 
 
 async def _finish(result: Awaitable[object]) -> None:

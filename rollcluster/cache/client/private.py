@@ -15,7 +15,7 @@ from rollcluster.cache.client.private_table import PrivateTable
 from rollcluster.cache.client.watchers import Watcher, Watchers
 from rollcluster.cache.listing import list_in_parts
 from rollcluster.cache.locks import Caller, Locks
-from rollcluster.cache.state import CacheState, NotYet
+from rollcluster.cache.state import CacheChange, CacheState, NotYet
 from rollcluster.settings import Settings
 from rollcluster.wire import cache as wire
 
@@ -127,14 +127,14 @@ class PrivateLink(Link):
     def observes(self, store: str) -> bool:
         return bool(self._watchers.active)
 
-    def changed(self, change: wire.Change) -> None:
+    def changed(self, change: CacheChange) -> None:
         if not self._watchers.active:
             return
         if event := self._state.event_of(change):
             self._watchers.tell(event)
             return
         for watcher in list(self._watchers.active.values()):
-            if watcher.request.source == wire.Source(change[0]):
+            if watcher.request.source == wire.Source(change.store):
                 self._begin(watcher.request)
 
     def admit(self, size: int) -> None:

@@ -27,7 +27,7 @@ from rollcluster.wire.cache import Key, Value
 
 HOT_SIZE = 4 * MB
 _OVERHEAD = 320  # what Python needs to hold an entry
-_ADMIT_EVERY = 16  # of the reads that find the hot set full; an entry in much use is soon one
+_ADMIT_EVERY = 16  # a full hot set takes in one read of this many, which favours keys in much use
 _unpack = memory.RECORD.unpack_from
 
 
@@ -93,7 +93,7 @@ class HotSet:
         while self._room < size:
             try:
                 entries, key = self._order.popleft()
-            except IndexError:  # races between threads have lost us some room
+            except IndexError:  # threads have raced, and `_room` is too low
                 self.start_afresh(self.reader)
                 return
             if dropped := entries.pop(key, None):

@@ -22,7 +22,7 @@ from rollcluster.cache.client.process import process_cache
 from rollcluster.cache.client.reader import Found, found_once
 from rollcluster.errors import CacheValueError
 from rollcluster.wire import cache as wire
-from rollcluster.wire.cache import Entry, Key, cost, entry_of
+from rollcluster.wire.cache import Entry, Key, cost, entry_of, value_of
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Callback)
@@ -64,7 +64,7 @@ class Store:
         """Atomically store `data` unless the id is taken, and say whether it was stored."""
         key, entry = to_key(id), _entry(data, ttl)
         old = _live(self._find(key))
-        if _data(old, key) is not MISSING:
+        if to_data(value_of(old), key) is not MISSING:
             return False
         return bool(process_cache.link.ask(wire.Swap(self.name, key, old, entry)))
 
@@ -167,7 +167,7 @@ class Store:
         """Like `add`, but it waits on the event loop."""
         key, entry = to_key(id), _entry(data, ttl)
         old = _live(await self._afind(key))
-        if _data(old, key) is not MISSING:
+        if to_data(value_of(old), key) is not MISSING:
             return False
         return bool(await process_cache.link.aask(wire.Swap(self.name, key, old, entry)))
 
@@ -250,7 +250,8 @@ class _Update:
         self.key = to_key(id)
         self._timeout = process_cache.link.timeout
         self.claim = new_claim(f"{to_id(self.key)!r} in store {store!r}", self._timeout)
-        # It only keeps order, so a holder that hangs need not fail the others, even two in a row.
+        # The swap keeps an update atomic, so a holder that hangs may lose the lock. At 0.4, those
+        # who wait behind two such holders still get their turn in time.
         self.claim.lapse = 0.4 * self._timeout
         self._store = store
         self._blank = to_value(default)
@@ -263,7 +264,7 @@ class _Update:
             raise still_computing(self.claim.name)
         self._deadline = self._deadline or time.monotonic() + self._timeout
         self._old = _live(found)
-        data = _data(self._old, self.key)
+        data = to_data(value_of(self._old), self.key)
         return to_data(self._blank, self.key) if data is MISSING else data
 
     def swap_for(self, result: Any) -> wire.Swap:
@@ -284,10 +285,6 @@ def _entry(data: Any, ttl: Lifetime) -> Entry:
 def _live(found: Found) -> Entry | None:
     value = found.live_value()
     return None if value is None else entry_of(value, found.expires)
-
-
-def _data(entry: Entry | None, key: Key) -> Any:
-    return to_data(entry[0] if isinstance(entry, tuple) else entry, key)
 
 
 def _time_left(found: Found) -> float | None:

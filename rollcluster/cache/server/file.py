@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from rollcluster.cache.server.log import BATCH_SIZE, Log, LogBatch, StoredChange, batches_of, stored
-from rollcluster.cache.state import CacheState, NotYet
+from rollcluster.cache.state import CacheChange, CacheState, NotYet
 from rollcluster.common.background import spawn
 from rollcluster.errors import CacheFull, ConfigError
 from rollcluster.settings import MB
@@ -142,8 +142,8 @@ class CacheFile:
         if self._compaction and size > self._headroom:
             raise NotYet
 
-    def record(self, change: wire.Change) -> None:
-        store, key, entry, _ = change
+    def record(self, change: CacheChange) -> None:
+        store, key, entry = change.store, change.key, change.entry
         size = wire.cost(key or 0, entry or 0) + len(store)
         self._pending.append(stored(store, key, entry))
         self._pending_size += size
@@ -295,7 +295,8 @@ class CacheFile:
             "the cache_file %s was removed or replaced, and will be written again", self.path
         )
         self._let_go_of_log()
-        file.is_behind, file.refusal, self._next = True, None, None
+        file.is_behind = True
+        file.refusal = self._next = None
         self._was_lost = True
 
     def _take_lock(self) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from rollcluster.cache.state import CacheState
+from rollcluster.cache.state import CacheChange, CacheState
 from rollcluster.wire import cache as wire
 from rollcluster.wire.base import encode
 
@@ -129,7 +129,8 @@ class Log(msgspec.Struct):
 
 def stored(store: str, key: wire.Key | None, entry: wire.Entry | None) -> StoredChange:
     if isinstance(entry, tuple):
-        return store, key, entry[0], entry[1] - time.monotonic() + time.time()
+        value, expires = entry
+        return store, key, value, expires - time.monotonic() + time.time()
     return store, key, entry, 0
 
 
@@ -163,7 +164,7 @@ class Replay:
         if not self.is_whole:
             self.damage = self.damage or "it is cut short"
             for store in list(state.stores):
-                state.impose((store, None, None, 0))
+                state.impose(CacheChange(store))
 
     def _apply(self, batch: LogBatch) -> None:
         state, now = self._state, time.time()
@@ -172,7 +173,7 @@ class Replay:
             entry: wire.Entry | None = value
             if value is not None and expires:
                 entry = (value, expires + to_monotonic) if expires > now else None
-            state.impose((store, key, entry, 0))
+            state.impose(CacheChange(store, key, entry))
         if batch.options is not None:
             self.options = batch.options
         self.is_whole |= batch.is_whole

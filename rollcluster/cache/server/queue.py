@@ -36,13 +36,13 @@ class RequestQueue:
         while size > 0:
             data, ancillary, _, _ = receive(wire.MAX_PACKET, _FD_SPACE)
             size -= len(data)
-            packet = decode(data)
-            if ancillary and type(notice := packet[3]) is wire.InFile and ancillary[0][2]:
-                fd = array.array("i", ancillary[0][2])[0]
+            writer, ticket, returned, request = decode(data)
+            if ancillary and type(request) is wire.InFile and (fd_bytes := ancillary[0][2]):
+                fd = array.array("i", fd_bytes)[0]
                 flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-                with open(fd, "rb", 0), mmap.mmap(fd, notice.size, flags, mmap.PROT_READ) as file:
-                    packet = decode(file)
-            yield packet
+                with open(fd, "rb", 0), mmap.mmap(fd, request.size, flags, mmap.PROT_READ) as file:
+                    writer, ticket, returned, request = decode(file)
+            yield writer, ticket, returned, request
 
     def close(self) -> None:
         self.exit.close()

@@ -25,7 +25,7 @@ from rollcluster.wire.peer import Peer
 MAX_CREDIT = 64 * 1024
 _LONGEST_VISIT = 0.002  # before the master's other work gets its turn
 _LATE_STAMPS = 0.01  # a writer stamps after it has sent, and we may be quicker
-_LONG_RUN = 16  # saves on credit, in a row, that are worth sparing a reader
+_LONG_BACKLOG = 16  # saves on credit; a read that has waited behind more pauses all credit
 _CREDIT_PAUSE = 0.1
 
 
@@ -52,8 +52,8 @@ class Requests:
         self.is_open = False
         self._is_due = False
         self._late_visit: asyncio.TimerHandle | None = None
-        self._runner: Writer | None = None  # the last to save on credit
-        self._run = 0  # how many such saves this visit has seen
+        self._last_saver: Writer | None = None  # on credit
+        self._saves_on_credit = 0  # since the queue was last empty
         self._no_credit_until = 0.0
         relay = stores.relay
         self._handlers: dict[type, Callable[[Writer, int, Any], None]] = {
@@ -114,7 +114,7 @@ class Requests:
             if time.monotonic() > deadline:
                 self.take_soon()
                 return
-        self._run = 0
+        self._saves_on_credit = 0
 
     def take_soon(self) -> None:
         if not self._is_due:
@@ -194,8 +194,8 @@ class Requests:
         writer.credit[save.store] -= size
         state.reserve(store, -size)
         state.put(store, save.key, save.entry, size, writer.pid)
-        self._runner = writer
-        self._run += 1
+        self._last_saver = writer
+        self._saves_on_credit += 1
         if not self._late_visit:
             self._expect_late_stamp()
 
@@ -212,7 +212,7 @@ class Requests:
             self._fleet.write(Write(self._stores, write, writer, ticket))
 
     def _decide_later(self, writer: Writer, ticket: int, write: wire.Write) -> None:
-        self.take_soon()  # to settle it
+        self.take_soon()  # so that readers see the change in shared memory
         self._decide(writer, ticket, write)
 
     def _decide(self, writer: Writer, ticket: int, write: wire.Write) -> None:
@@ -220,7 +220,7 @@ class Requests:
         if not ticket:
             self._expect_late_stamp()
         elif type(write) is wire.SaveBroadcast or type(write) is wire.DeleteBroadcast:
-            # A read may follow at once, and would have to fetch a large value down the pipe.
+            # Settle before the answer, or a read that follows it would have to ask the master.
             stamps = self._table.copy_stamps()
             if not self._queue.bytes_waiting() and not self._stores.is_loading:
                 self._table.settle(stamps)
@@ -255,7 +255,8 @@ class Requests:
     # The rest
 
     def _query(self, writer: Writer, ticket: int, query: wire.Query) -> None:
-        if self._run > _LONG_RUN and writer is not self._runner and type(query) is wire.Get:
+        is_delayed = self._saves_on_credit > _LONG_BACKLOG
+        if is_delayed and writer is not self._last_saver and type(query) is wire.Get:
             # Reads come first. A writer with no credit waits for each write, and so builds up no
             # queue that readers of the same buckets would have to wait behind.
             self._no_credit_until = time.monotonic() + _CREDIT_PAUSE
@@ -276,8 +277,9 @@ class Requests:
         self._locks.handle((writer.id, ticket), request)
 
     def _answer(self, caller: Caller, result: object) -> None:
-        if writer := self.writers.by_id.get(caller[0]):
-            writer.answer(caller[1], result)
+        id, ticket = caller
+        if writer := self.writers.by_id.get(id):
+            writer.answer(ticket, result)
 
     def _declare(self, writer: Writer, ticket: int, declared: wire.DeclareStore) -> None:
         self._stores.declare(declared.store, writer.generation, declared.options)

@@ -20,6 +20,7 @@ from rollcluster.cache.server.requests import Requests, RequestsState
 from rollcluster.cache.server.sharing import Fleet, SharedStores
 from rollcluster.cache.server.stores import Stores, StoresState
 from rollcluster.cache.server.table import revoke
+from rollcluster.cache.state import CacheChange
 from rollcluster.cache.stats import CacheStats, StoreStats
 from rollcluster.common.descriptors import memory_file
 from rollcluster.settings import Settings
@@ -78,7 +79,8 @@ class CacheServer:
         if self._inherited:
             os.close(self._inherited[0])
             if self._is_dump:
-                revoke(self._inherited[1])  # up to now its readers could go on
+                # Until now, processes could go on reading the last master's memory.
+                revoke(versions_fd=self._inherited[1])
             self._stores.go_on_with_file(self._settings.cache_file, self._last_file)
         self._stores.begin()
         self._requests.open()
@@ -115,7 +117,7 @@ class CacheServer:
     def put(self, store: str, key: wire.Key, value: wire.Value) -> None:
         """Save to a local store of the master's own, whatever the limits."""
         self._stores.make_own(store)
-        self._stores.state.impose((store, key, value, os.getpid()))
+        self._stores.state.impose(CacheChange(store, key, value, os.getpid()))
         self._requests.take_soon()
 
     def release_took_over(self, generation: int, settings: Settings) -> None:

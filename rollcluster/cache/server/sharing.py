@@ -10,9 +10,10 @@ from typing import Protocol
 
 from rollcluster.cache.server.stores import Stores
 from rollcluster.cache.server.writers import Writer
+from rollcluster.cache.state import CacheChange
 from rollcluster.errors import CacheError
 from rollcluster.wire import cache as wire
-from rollcluster.wire.cache import Change, Entry, Key, Options, Value
+from rollcluster.wire.cache import Entry, Key, Options, Value
 
 
 class Write:
@@ -30,7 +31,7 @@ class Write:
         self._ticket = ticket
         self._result = None
 
-    def resolve(self) -> Change | None:
+    def resolve(self) -> CacheChange | None:
         """The change that it would make now, if any. It may raise CacheValueError."""
         self._result, change = self._state.resolve(self._request, self.pid, time.monotonic())
         return change
@@ -95,7 +96,7 @@ class SharedStores:
         kept = (store for store in self._state.stores.values() if not store.evict)
         return self.max_size - sum(store.size for store in kept if self.options(store.name).local)
 
-    def apply(self, change: Change, evicted: bool = False) -> None:
+    def apply(self, change: CacheChange, evicted: bool = False) -> None:
         """Make a change from the log, for which local stores may soon evict. It cannot fail.
 
         `evicted` counts a deletion in the stats.
@@ -104,11 +105,11 @@ class SharedStores:
         self._settle_soon()
 
     def show_limit(self, store: str, max_size: int | None) -> None:
-        """The limit that the log has settled on, for the stats."""
+        """The limit that the fleet's log has decided, for the stats."""
         self.limits[store] = max_size
 
     def deliver(self, topic: str, value: Value, pid: int) -> None:
-        """Hand a published message to this host's subscribers."""
+        """Pass a published message to this host's subscribers."""
         self._stores.relay.published(wire.Published(topic, value, pid))
 
     def report_gap(self) -> None:

@@ -12,7 +12,7 @@ from rollcluster.cache.server.log import Log, Replay
 from rollcluster.cache.server.options import OUTSIDE, RESTORED, Declarations
 from rollcluster.cache.server.relay import Relay
 from rollcluster.cache.server.table import SharedTable, TableState
-from rollcluster.cache.state import CacheState, StoreState
+from rollcluster.cache.state import CacheChange, CacheState, StoreState
 from rollcluster.errors import CacheFull, CacheUnavailable, ConfigError
 from rollcluster.settings import Settings
 from rollcluster.wire import cache as wire
@@ -93,7 +93,7 @@ class Stores:
             self.is_loading = True
             self.table.stamp_all()
             for store in filter(self.is_shared, list(self.state.stores)):
-                self.state.impose((store, None, None, os.getpid()))  # the log has the truth
+                self.state.impose(CacheChange(store, pid=os.getpid()))  # the log will refill it
 
     def ask_for_patience(self, seconds: float) -> None:
         """No call times out for that long."""
@@ -182,14 +182,14 @@ class Stores:
     def observes(self, store: str) -> bool:
         return self.file is not None or store in self.relay.stores
 
-    def changed(self, change: wire.Change) -> None:
+    def changed(self, change: CacheChange) -> None:
         if self.file:
             self.file.record(change)
-        if change[0] in self.relay.stores:
+        if change.store in self.relay.stores:
             if event := self.state.event_of(change):
                 self.relay.changed(event)
             else:
-                self.relay.report_gap(lambda source: source == wire.Source(change[0]))
+                self.relay.report_gap(lambda source: source == wire.Source(change.store))
 
     def admit(self, size: int) -> None:
         if self.file:
@@ -220,7 +220,7 @@ class Stores:
         path = path and os.path.realpath(path)
         if self.file and self.file.path == path:
             return
-        # Any other name than the real one may have led elsewhere under the last release.
+        # Unless the last master was given the real path, a symlink may have led it to another file.
         was_kept = self.file is None and last_path == path
         self.close_file()
         if path:
@@ -236,7 +236,7 @@ class Stores:
             for key in state.keys(store.name):
                 if state.size <= state.max_size:
                     break
-                state.impose((store.name, key, None, os.getpid()))
+                state.impose(CacheChange(store.name, key, pid=os.getpid()))
                 dropped += 1
         if dropped:
             log.warning("%d entries of the cache_file are dropped; raise cache_max_size", dropped)

@@ -22,7 +22,7 @@ from rollcluster.cache.memory import BUCKET_MASK, HEADS, NAME_AT, RECORD, STAMPS
 from rollcluster.cache.server.arena import Arena, ArenaState, block_size
 from rollcluster.cache.server.lists import Lists
 from rollcluster.common.descriptors import memory_file
-from rollcluster.wire.cache import Entry, Key, Value, entry_of
+from rollcluster.wire.cache import Entry, Key, Value, entry_of, parts_of
 
 _BYTES_PER_HEAD = 256  # of cache_max_size, so that a chain has under two of the smallest entries
 _MAX_CHANCES = 3
@@ -95,7 +95,7 @@ class SharedTable:
 
     def settle(self, stamps: bytes) -> None:
         """Call this once all that was sent before the copy has been handled."""
-        if not self._has_dead:  # readers would take them for living
+        if not self._has_dead:  # or readers would find a cleared store's entries
             self._fence.release()
             self._fence.acquire()
             self._data[:STAMPS_SIZE] = stamps
@@ -134,8 +134,9 @@ class SharedTable:
 
     def look_up(self, handle: int) -> tuple[Value, float, int]:
         self._marks[self._hash(handle) & memory.MARK_MASK] = 1
-        entry, (_, version, expires, *_) = self.read(handle), RECORD.unpack_from(self._data, handle)
-        return entry[0] if isinstance(entry, tuple) else entry, expires, version
+        _, version, *_ = RECORD.unpack_from(self._data, handle)
+        value, expires = parts_of(self.read(handle))
+        return value, expires, version
 
     def size_and_expiry(self, handle: int) -> tuple[int, float]:
         _, _, expires, size, _, _, _, _, _ = RECORD.unpack_from(self._data, handle)
