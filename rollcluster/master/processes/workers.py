@@ -20,9 +20,9 @@ from rollcluster.master.history import RolloutRecord
 from rollcluster.master.processes.adoption import RunningWorker
 from rollcluster.master.processes.children import Children, describe_exit
 from rollcluster.master.processes.driver import Driver
-from rollcluster.master.processes.handover import ConnectionMover
 from rollcluster.master.processes.hook_relay import HookRelay
 from rollcluster.master.processes.monitor import SHUTDOWN_ALLOWANCE
+from rollcluster.master.processes.moving import ConnectionMover
 from rollcluster.master.processes.release import Release
 from rollcluster.master.processes.template import ReleaseError
 from rollcluster.master.processes.worker import WorkerProcess

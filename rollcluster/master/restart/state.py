@@ -15,7 +15,7 @@ from rollcluster.errors import ConfigError
 from rollcluster.master.claims import Claim
 from rollcluster.master.identity import ReleaseRecord
 from rollcluster.master.ipc import Unrouted
-from rollcluster.master.processes.handover import HeldConnection
+from rollcluster.master.processes.moving import HeldConnection
 from rollcluster.master.processes.releases import Previous
 from rollcluster.master.statistics import TrafficSample
 from rollcluster.tasks.server.running import RunningTasks
