@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -84,12 +85,14 @@ def test_an_installed_package_does_the_main_job(examples, source):
         result = examples.execute(*command, timeout=110)
         assert result.returncode == 0, result.stderr
 
-    run(sys.executable, "-m", "venv", "--without-pip", "venv")
-    python = examples.path / "venv/bin/python"
+    uv, python = Path(sys.executable).with_name("uv"), examples.path / "venv/bin/python"
+    locked = ROOT / "constraints.txt"
+    run(uv, "venv", "--python", sys.executable, "venv")
     if source == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT)
+        run(uv, "build", "--wheel", "--build-constraints", locked, "--out-dir", ".", ROOT)
     package = f"git+{ROOT.as_uri()}" if source == "git" else next(examples.path.glob("*.whl"))
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", package)
+    pins = "--constraints", locked, "--build-constraints", locked
+    run(uv, "pip", "install", "--python", python, *pins, package, "starlette")
     assert list(examples.path.glob("venv/lib/*/site-packages/rollcluster/py.typed"))
     run("venv/bin/rollcluster", "--version")
     do_the_main_job(examples, python)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from rollcluster.common.activity import Activity
 from rollcluster.common.listen_queue import waiting_at
-from rollcluster.control.snapshot import (
+from rollcluster.control.model import (
     Cause,
     Crash,
     HostHealth,

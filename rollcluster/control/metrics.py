@@ -16,7 +16,7 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from rollcluster.control.snapshot import ClusterStatus, IncidentKind, State, Timings
+from rollcluster.control.model import ClusterStatus, IncidentKind, State, Timings
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -7,7 +7,7 @@ it stay.
 
 from collections.abc import Mapping
 
-from rollcluster.control.snapshot import HostHealth
+from rollcluster.control.model import HostHealth
 
 
 def staying(hosts: Mapping[str, HostHealth], to: str | None = None) -> set[str]:

@@ -8,7 +8,7 @@ import msgspec
 from rollcluster.common.background import spawn
 from rollcluster.control.access import Access
 from rollcluster.control.health import Health, running_requests
-from rollcluster.control.snapshot import HostHealth, WorkerStacks
+from rollcluster.control.model import HostHealth, WorkerStacks
 from rollcluster.errors import ConfigError, NotRunning
 from rollcluster.master.history import RolloutRecord
 from rollcluster.master.ipc import Handlers

@@ -7,7 +7,7 @@ import time
 from typing import NamedTuple
 
 from rollcluster.control.health import running_requests
-from rollcluster.control.snapshot import (
+from rollcluster.control.model import (
     ClusterStatus,
     DiskState,
     Identity,

@@ -7,9 +7,9 @@ import time
 from contextlib import suppress
 
 from rollcluster.common.background import spawn
+from rollcluster.control.model import HostRollback, RolloutStatus
 from rollcluster.control.rollback import staying
 from rollcluster.control.service import ControlService
-from rollcluster.control.snapshot import HostRollback, RolloutStatus
 from rollcluster.errors import CacheError, ConfigError, NotRunning, RollclusterError
 from rollcluster.fleet.bus import Bus
 from rollcluster.fleet.leases import FleetLease

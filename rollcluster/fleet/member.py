@@ -8,8 +8,8 @@ from nats.aio.client import Client
 
 from rollcluster.cache.server.server import CacheServer
 from rollcluster.common.background import keep_running, spawn, wait_until
+from rollcluster.control.model import FleetStatus, Incident
 from rollcluster.control.service import ControlService
-from rollcluster.control.snapshot import FleetStatus, Incident
 from rollcluster.fleet.bus import Bus
 from rollcluster.fleet.commands import FleetCommands
 from rollcluster.fleet.compaction import keep_log_short

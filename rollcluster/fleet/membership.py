@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from rollcluster.control.snapshot import HostStatus
+from rollcluster.control.model import HostStatus
 from rollcluster.fleet.bus import EVERYONE, Bus
 from rollcluster.wire import hosts as wire
 

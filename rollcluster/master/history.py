@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from rollcluster.control.snapshot import Identity, RolloutKind, RolloutStatus
+from rollcluster.control.model import Identity, RolloutKind, RolloutStatus
 from rollcluster.master.rollout.events import Failure
 
 KEPT = 20

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from rollcluster.control.snapshot import Identity
+from rollcluster.control.model import Identity
 from rollcluster.settings import FixedSettings, Settings
 from rollcluster.wire.template import Launch
 

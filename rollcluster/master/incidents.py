@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from rollcluster.control.snapshot import Cause, Identity, Incident, IncidentKind
+from rollcluster.control.model import Cause, Identity, Incident, IncidentKind
 
 SHOWN_FOR = 3600  # after its end
 KEPT = 100

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from rollcluster.common.activity import BOUNDS, FailedRequest, Histogram
-from rollcluster.control.snapshot import Cause, Crash, Identity, Incident, Timings, Totals
+from rollcluster.control.model import Cause, Crash, Identity, Incident, Timings, Totals
 from rollcluster.master.incidents import OTHER_CAUSES, Incidents
 
 TRAFFIC_SECONDS = 900

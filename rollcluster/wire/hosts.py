@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from rollcluster.control.snapshot import HostHealth, Identity, RolloutStatus
+from rollcluster.control.model import HostHealth, Identity, RolloutStatus
 from rollcluster.wire.base import Message
 from rollcluster.wire.fleet import Node
 from rollcluster.wire.tasks import Cancel, Fault, Part, Spec, Submit

@@ -2,8 +2,8 @@
 
 import pytest
 
+from rollcluster.control.model import HostHealth, Identity, LastChange
 from rollcluster.control.rollback import staying
-from rollcluster.control.snapshot import HostHealth, Identity, LastChange
 
 
 def host(code, previous=None, time=0, was_rollback=False):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from rollcluster.control.snapshot import Cause, Crash, Identity, Totals
+from rollcluster.control.model import Cause, Crash, Identity, Totals
 from rollcluster.master.incidents import CAUSES_KEPT, SHOWN_FOR, Incidents
 from rollcluster.master.statistics import Statistics
 

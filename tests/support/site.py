@@ -56,7 +56,10 @@ def is_alive(process):
 def free_port():
     """Below the kernel's own range, so that no other socket is given it meanwhile."""
     while True:
-        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_PORTS))):
+        # It does not listen, as a process that another thread is starting may hold it for a moment.
+        with suppress(OSError), socket.socket() as sock:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind(("127.0.0.1", port := next(_PORTS)))
             return port
 
 

@@ -6,7 +6,7 @@ Numbers that name files are descriptors, and moments are on the monotonic clock.
 
 from msgspec import Struct
 
-from rollcluster.control.snapshot import Identity
+from rollcluster.control.model import Identity
 from rollcluster.master.identity import Fingerprint
 from rollcluster.master.processes.sources import KeptFile
 from rollcluster.master.rollout.events import Plan

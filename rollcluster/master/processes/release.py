@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from rollcluster.common.background import spawn
-from rollcluster.control.snapshot import Identity
+from rollcluster.control.model import Identity
 from rollcluster.logs.writer import LogWriter
 from rollcluster.master.identity import Fingerprint, as_revision, identify, with_edits
 from rollcluster.master.processes.adoption import RunningHooks, RunningRelease, RunningTemplate

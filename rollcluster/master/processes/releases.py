@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from rollcluster.common.background import spawn
 from rollcluster.config.cpus import usable_cpus
-from rollcluster.control.snapshot import LastChange, RollbackStatus
+from rollcluster.control.model import LastChange, RollbackStatus
 from rollcluster.errors import ConfigError
 from rollcluster.master.history import RolloutRecord
 from rollcluster.master.identity import ReleaseRecord, settings_checksum

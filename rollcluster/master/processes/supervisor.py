@@ -7,7 +7,7 @@ from collections.abc import Callable
 from rollcluster.common.background import spawn
 from rollcluster.config.cpus import usable_cpus
 from rollcluster.config.fields import suggest
-from rollcluster.control.snapshot import RolloutKind
+from rollcluster.control.model import RolloutKind
 from rollcluster.errors import ConfigError, NotRunning
 from rollcluster.master.history import History, RolloutRecord
 from rollcluster.master.processes.driver import Driver

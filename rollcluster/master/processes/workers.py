@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from rollcluster.common.background import spawn, wait_until
 from rollcluster.common.descriptors import open_shared_queue
 from rollcluster.common.process import QUIT_HOOK_SIGNAL
-from rollcluster.control.snapshot import Crash
+from rollcluster.control.model import Crash
 from rollcluster.logs.writer import LogWriter
 from rollcluster.master.history import RolloutRecord
 from rollcluster.master.processes.adoption import RunningWorker

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from rollcluster.common.descriptors import memory_file
-from rollcluster.control.snapshot import Crash, Incident, RolloutStatus, Totals
+from rollcluster.control.model import Crash, Incident, RolloutStatus, Totals
 from rollcluster.errors import ConfigError
 from rollcluster.master.claims import Claim
 from rollcluster.master.identity import ReleaseRecord

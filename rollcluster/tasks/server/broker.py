@@ -9,7 +9,7 @@ from typing import Any
 from rollcluster.common.background import wait_until
 from rollcluster.common.hashring import owner
 from rollcluster.config.fields import suggest
-from rollcluster.control.snapshot import IndexStatus, ServiceState, ServiceStatus
+from rollcluster.control.model import IndexStatus, ServiceState, ServiceStatus
 from rollcluster.settings import Service
 from rollcluster.tasks.server.dispatch import BUDGET, Batch, Dispatcher, Executor, Job
 from rollcluster.tasks.server.estimates import Index
