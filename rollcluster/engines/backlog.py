@@ -37,17 +37,22 @@ class StopQueue:
 
     def take(self) -> int:
         """Raises BlockingIOError if another worker was first, and EOFError at the end."""
-        message, fds, _, _ = socket.recv_fds(self._outlet, 1, 1)
-        if not message:
-            raise EOFError
-        if not fds:  # the kernel had no descriptor for it
-            raise ConnectionAbortedError
-        os.set_inheritable(fds[0], False)
-        os.set_blocking(fds[0], False)
-        return fds[0]
+        return receive_connection(self._outlet, 1)[1]
 
     def is_finished(self) -> bool:
         try:
             return not self._outlet.recv(1, socket.MSG_PEEK)
         except BlockingIOError:
             return False
+
+
+def receive_connection(outlet: socket.socket, size: int) -> tuple[bytes, int]:
+    """The next message in a queue of connections, and the descriptor that came with it."""
+    message, fds, _, _ = socket.recv_fds(outlet, size, 1)
+    if not message:
+        raise EOFError
+    if not fds:  # the kernel had no descriptor for it
+        raise ConnectionAbortedError
+    os.set_inheritable(fds[0], False)
+    os.set_blocking(fds[0], False)
+    return message, fds[0]

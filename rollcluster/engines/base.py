@@ -90,12 +90,12 @@ class Engine(ABC):
     def withdraw(self) -> None:  # noqa: B027
         """Take no new work, and release each connection as soon as it is idle."""
 
-    def share_backlog(self, fds: Sequence[int]) -> None:
-        """Before `wind_down`: a socket pair through which all workers can share queued clients."""
-        close_all(fds)
+    def wind_down(self, stop_queue: Sequence[int]) -> None:
+        """Like `withdraw`, but with no successor: finish what is queued, and close connections.
 
-    def wind_down(self) -> None:
-        """Like `withdraw`, but with no successor: finish what is queued, and close connections."""
+        It owns the descriptors, which are those of the workers' `StopQueue`, or none.
+        """
+        close_all(stop_queue)
         self.withdraw()
 
     def announce_drain(self) -> None:

@@ -238,8 +238,7 @@ class Lifecycle:
                 self._begin_drain(self._settings.graceful_timeout)
             case wire.Stop(grace):
                 self._stopping = True
-                engine.share_backlog(fds)
-                engine.wind_down()
+                engine.wind_down(fds)
                 self._begin_drain(grace)
             case wire.DescribeWaiting():
                 self._tell(wire.Waiting(describe_waiting(engine)))

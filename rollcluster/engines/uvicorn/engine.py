@@ -86,11 +86,8 @@ class UvicornEngine(ProtocolHost):
     def withdraw(self) -> None:
         self.call_on_loop(self._withdraw)
 
-    def share_backlog(self, fds: Sequence[int]) -> None:
-        self.call_on_loop(lambda: self._open_stop_queue(fds))
-
-    def wind_down(self) -> None:
-        self.call_on_loop(self._wind_down)
+    def wind_down(self, stop_queue: Sequence[int]) -> None:
+        self.call_on_loop(lambda: self._wind_down(stop_queue))
 
     def shed(self, count: int) -> None:
         self.call_on_loop(lambda: self._shed(count))
@@ -185,16 +182,12 @@ class UvicornEngine(ProtocolHost):
         self._leaving = True
         self._shed(math.inf)
 
-    def _open_stop_queue(self, fds: Sequence[int]) -> StopQueue:
+    def _wind_down(self, fds: Sequence[int]) -> None:
         if self._stop_queue:
             close_all(fds)
-        else:
-            self._stop_queue = StopQueue(fds)
-            self.loop.add_reader(self._stop_queue.fileno(), self._take_queued, self._stop_queue)
-        return self._stop_queue
-
-    def _wind_down(self) -> None:
-        queue = self._open_stop_queue(())
+            return
+        self._stop_queue = queue = StopQueue(fds)
+        self.loop.add_reader(queue.fileno(), self._take_queued, queue)
         self._withdraw()
         queue.fill(self.sweep_listeners())
 

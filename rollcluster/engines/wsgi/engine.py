@@ -102,7 +102,6 @@ class WsgiEngine(HttpEngine):
             self._gateway = http2.Gateway(settings, self._serve_inner)
         self._busy: dict[WsgiResponse, Any] = {}  # each with the thread that runs the app for it
         self._websockets: dict[WsgiResponse, LentSocket] = {}
-        self._backlog_ends: Sequence[int] = ()
         self._backlog: StopAcceptor | None = None
         self._counting = native.Lock()
         self._stopped = native.Event()
@@ -141,19 +140,14 @@ class WsgiEngine(HttpEngine):
             self._scheduler.release_shared()
             self._scheduler.shed(math.inf)
 
-    def share_backlog(self, fds: Sequence[int]) -> None:
+    def wind_down(self, stop_queue: Sequence[int]) -> None:
         if self._closing:
-            close_all(fds)
-        else:
-            self._backlog_ends = fds
-
-    def wind_down(self) -> None:
-        if self._closing:
+            close_all(stop_queue)
             return
         self._closing = self._leaving = True
         self._scheduler.shed(0)
         self._scheduler.listen([])
-        self._backlog = StopAcceptor(self._backlog_ends, self._connections)
+        self._backlog = StopAcceptor(stop_queue, self._connections)
         self._backlog.fill(self.sweep_listeners())
         # Past max_requests too, since no successor will come.
         self._scheduler.listen([self._backlog, self._shared])

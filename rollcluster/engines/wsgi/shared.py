@@ -6,7 +6,6 @@ worker is free takes the first. They belong to the kernel meanwhile, so a crash 
 
 import math
 import mmap
-import os
 import socket
 from collections.abc import Sequence
 
@@ -14,6 +13,7 @@ import msgspec
 
 from rollcluster.common import native
 from rollcluster.common.descriptors import open_shared_queue, open_socket
+from rollcluster.engines.backlog import receive_connection
 from rollcluster.engines.base import IdleConnection
 from rollcluster.engines.wsgi.request import MAX_REPLAY
 
@@ -64,10 +64,6 @@ class SharedQueue:
 
     def take(self) -> tuple[float, IdleConnection]:
         """Raises `BlockingIOError` if another worker was first."""
-        entry, fds, _, _ = socket.recv_fds(self._outlet, _LARGEST_ENTRY, 1)
-        if not fds:  # the kernel had no descriptor for it
-            raise ConnectionAbortedError
-        os.set_inheritable(fds[0], False)
-        os.set_blocking(fds[0], False)
+        entry, fd = receive_connection(self._outlet, _LARGEST_ENTRY)
         arrival, connection = _decode(entry)
-        return arrival, connection._replace(fd=fds[0])
+        return arrival, connection._replace(fd=fd)
