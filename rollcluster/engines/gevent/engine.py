@@ -26,8 +26,8 @@ from gevent.lock import Semaphore
 from rollcluster.common import native
 from rollcluster.engines.base import PULSE, EngineSetup, HttpEngine, Stall
 from rollcluster.engines.wsgi.connection import HttpConnection
+from rollcluster.engines.wsgi.context import thread_context
 from rollcluster.engines.wsgi.engine import WsgiEngine
-from rollcluster.engines.wsgi.front import thread_context
 from rollcluster.engines.wsgi.response import WsgiResponse
 from rollcluster.engines.wsgi.scheduler import Turn
 

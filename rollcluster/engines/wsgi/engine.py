@@ -31,9 +31,9 @@ from rollcluster.engines.base import (
 )
 from rollcluster.engines.limits import TIMED_OUT
 from rollcluster.engines.wsgi.connection import STALL_LIMIT, HttpConnection
+from rollcluster.engines.wsgi.context import thread_context
 from rollcluster.engines.wsgi.cuts import CutLog
 from rollcluster.engines.wsgi.factory import ConnectionFactory
-from rollcluster.engines.wsgi.front import thread_context
 from rollcluster.engines.wsgi.handler import RequestHandler
 from rollcluster.engines.wsgi.listeners import Acceptor, StopAcceptor
 from rollcluster.engines.wsgi.relay import relay

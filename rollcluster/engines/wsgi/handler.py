@@ -1,32 +1,46 @@
-"""Runs the app for one request, and counts and logs the outcome."""
+"""Answers one request: applies a proxy's headers, runs the app, and counts and logs the outcome."""
 
 import math
+import os
 from http import HTTPStatus
 from time import monotonic
-from wsgiref.types import WSGIApplication, WSGIEnvironment
+from urllib.parse import unquote
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
+from rollcluster.app import steering
 from rollcluster.engines.base import HttpEngine
+from rollcluster.engines.forwarding import SOCKET_PEER
 from rollcluster.engines.limits import OVERLOADED, Refusal
 from rollcluster.engines.reporting import WsgiReporter
-from rollcluster.engines.wsgi.front import WsgiFront, refusing
 from rollcluster.engines.wsgi.request import WsgiRequest
 from rollcluster.engines.wsgi.response import FileWrapper, WsgiResponse
+from rollcluster.wire.messages import Origin
 
+_SCHEMES_DISAGREE = Refusal(HTTPStatus(400), "The request's headers disagree about its scheme.")
+_OUTSIDE_PREFIX = Refusal(HTTPStatus(500), "The request's path does not begin with SCRIPT_NAME.")
 _APP_FAILED = Refusal(HTTPStatus(500), "Internal Server Error")
 
 
 class RequestHandler:
     def __init__(self, engine: HttpEngine) -> None:
-        self.reporter = WsgiReporter(engine.settings)
-        self._front = WsgiFront(engine, self.reporter.wrap(engine.app))
+        settings = engine.settings
+        self.reporter = WsgiReporter(settings)
+        self._app = self.reporter.wrap(engine.app)
         self._activity = engine.activity
-        self.control_routes = self._front.routes
+        self._proxies = engine.proxies
+        self._prefix = os.environ.get("SCRIPT_NAME") or None
+        self.control_routes = steering.routes(settings)
         self.constant_environ: WSGIEnvironment = {
-            **self._front.constant,
             **self.reporter.environ,
+            "SCRIPT_NAME": settings.root_path,
             "SERVER_PROTOCOL": "HTTP/1.1",
             "wsgi.file_wrapper": FileWrapper,
+            "wsgi.input_terminated": True,
+            "wsgi.multiprocess": True,
+            "wsgi.multithread": settings.threads > 1 or settings.engine.startswith("gevent"),
+            "wsgi.run_once": False,
             "wsgi.url_scheme": "http",
+            "wsgi.version": (1, 0),
         }
 
     def answer(self, request: WsgiRequest, response: WsgiResponse) -> None:
@@ -35,8 +49,8 @@ class RequestHandler:
         if request.takes_over:
             activity.mark_stream(slot)
         environ["wsgi.early_hints"] = response.send_early_hints
-        app = self._front.admit(environ, request.prefix)
-        if app is not self._front.app:  # a refusal, after which gunicorn closes
+        app = self._admit(environ, request.prefix)
+        if app is not self._app:  # a refusal, after which gunicorn closes
             response.abandon()
         if not environ["SERVER_PORT"]:
             _name_unix_server(environ)
@@ -50,14 +64,48 @@ class RequestHandler:
             self._report(request, response, seconds)
 
     def answer_control(self, request: WsgiRequest, response: WsgiResponse) -> None:
-        self._run(self._front.admit(request.environ), request, response)
+        self._run(self._steer, request, response)
 
     def refuse(self, request: WsgiRequest, response: WsgiResponse) -> None:
-        self._front.admit(request.environ)  # for the client's address
-        self._run(refusing(OVERLOADED), request, response)
+        self._admit(request.environ)  # for the client's address
+        self._run(_refusing(OVERLOADED), request, response)
         self._activity.count_refusal()
         if self.reporter.is_on:
             self._report(request, response, 0)
+
+    def _admit(self, environ: WSGIEnvironment, prefix: str | None = None) -> WSGIApplication:
+        """Apply what proxies say to an environ, and return the app that answers it.
+
+        `prefix` is a trusted proxy's SCRIPT_NAME, which the path still begins with.
+        """
+        is_forwarded = not environ.keys().isdisjoint(self._proxies.environ_keys)
+        if is_forwarded and not self._proxies.apply(environ):
+            return _refusing(_SCHEMES_DISAGREE)
+        if prefix is None:
+            prefix = self._prefix
+        if prefix is not None:
+            unquoted = unquote(prefix, "latin-1")
+            if not environ["PATH_INFO"].startswith(unquoted):
+                return _refusing(_OUTSIDE_PREFIX)
+            environ["SCRIPT_NAME"] = prefix
+            environ["PATH_INFO"] = environ["PATH_INFO"].removeprefix(unquoted)
+        return self._app
+
+    def _steer(self, environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
+        headers = {
+            name.removeprefix("HTTP_").replace("_", "-").lower(): value
+            for name, value in environ.items()
+            if name.startswith("HTTP_")
+        }
+        origin = None
+        if (port := environ.get("REMOTE_PORT")) and SOCKET_PEER not in environ:
+            origin = Origin(environ["REMOTE_ADDR"], int(port), int(environ["SERVER_PORT"]))
+        action = self.control_routes[environ["PATH_INFO"]]
+        status, response_headers, body = steering.answer(
+            action, environ["REQUEST_METHOD"], environ["QUERY_STRING"], headers, origin
+        )
+        start_response(f"{status.value} {status.phrase}", response_headers)
+        return [body]
 
     def _run(self, app: WSGIApplication, request: WsgiRequest, response: WsgiResponse) -> bool:
         """False if the app is at fault for an exception."""
@@ -82,12 +130,22 @@ class RequestHandler:
             return True
         self.reporter.report_exception(request.method, request.target, error)
         if not (response.has_begun or response.is_gone or has_answered):
-            self._run(refusing(_APP_FAILED), request, response)
+            self._run(_refusing(_APP_FAILED), request, response)
         return False
 
     def _report(self, request: WsgiRequest, response: WsgiResponse, seconds: float) -> None:
         status = response.status or ("101" if request.takes_over else "500")
         self.reporter.report(request.environ, status, response.headers, response.sent, seconds)
+
+
+def _refusing(refusal: Refusal) -> WSGIApplication:
+    """An app that gives one of the engine's own answers."""
+
+    def refuse(_: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
+        start_response(f"{refusal.status.value} {refusal.status.phrase}", refusal.headers)
+        return [refusal.body]
+
+    return refuse
 
 
 def _name_unix_server(environ: WSGIEnvironment) -> None:

@@ -16,7 +16,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect as connect_websocket
 
-from rollcluster.engines.wsgi.front import thread_context
+from rollcluster.engines.wsgi.context import thread_context
 from tests.engines.wsgi import mirror
 from tests.engines.wsgi.raw import post, request
 from tests.support.site import until
