@@ -37,7 +37,8 @@ class StopQueue:
 
     def take(self) -> int:
         """Raises BlockingIOError if another worker was first, and EOFError at the end."""
-        return receive_connection(self._outlet, 1)[1]
+        _, fd = receive_connection(self._outlet, 1)
+        return fd
 
     def is_finished(self) -> bool:
         try:

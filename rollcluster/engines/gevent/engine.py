@@ -137,7 +137,7 @@ class GeventEngine(WsgiEngine):
         """As under gunicorn, a greenlet serves one connection, so no other sees its locals."""
         places = Semaphore(self.capacity)
         while places.acquire() and (turn := self._take()):
-            if resting := self._resting.pop(turn[2], None):
+            if resting := self._resting.pop(turn.connection, None):
                 self._hub.loop.run_callback(resting.waiter.switch, turn)
             else:
                 gevent.spawn(self._serve_connection, turn, places)
@@ -146,7 +146,7 @@ class GeventEngine(WsgiEngine):
     def _serve_connection(self, turn: Turn | None, places: Semaphore) -> None:
         greenlet, waiter = gevent.getcurrent(), Waiter()
         while turn:
-            connection = turn[2]
+            connection = turn.connection
             try:
                 self._take_turn(turn, greenlet)
             finally:

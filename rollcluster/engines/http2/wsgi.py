@@ -47,7 +47,8 @@ class Gateway:
         self.touched: set[WsgiSession] = set()  # in this round of events
         self._arrivals: deque[tuple[HttpConnection, bytes]] = deque()
         self._epoll = native.epoll()
-        self._watched: dict[int, tuple[int, Callable[[int], None]]] = {}
+        self._events: dict[int, int] = {}  # those for which each descriptor is watched
+        self._handlers: dict[int, Callable[[int], None]] = {}
         self._wake_event = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._stopped = False
         self.watch(self._wake_event, select.EPOLLIN, self._welcome)
@@ -79,21 +80,21 @@ class Gateway:
 
     def watch(self, fd: int, events: int, handler: Callable[[int], None]) -> None:
         """With no events it leaves the set, which would still report a hang-up."""
-        known = self._watched.get(fd, (0,))[0]
+        known = self._events.get(fd, 0)
         if events == known:
             return
         if not events:
-            del self._watched[fd]
+            del self._events[fd], self._handlers[fd]
             self._epoll.unregister(fd)
             return
-        self._watched[fd] = events, handler
+        self._events[fd], self._handlers[fd] = events, handler
         (self._epoll.modify if known else self._epoll.register)(fd, events)
 
     def _handle_events(self, timeout: float) -> None:
         for fd, events in self._epoll.poll(timeout):
-            if watched := self._watched.get(fd):
+            if handler := self._handlers.get(fd):
                 try:
-                    watched[1](events)
+                    handler(events)
                 except Exception:  # this thread must live, or all HTTP/2 would stop
                     log.exception("serving HTTP/2 failed")
                     for session in list(self.touched):
@@ -104,8 +105,10 @@ class Gateway:
     def _welcome(self, _: int) -> None:
         os.eventfd_read(self._wake_event)
         while self._arrivals:
-            self.sessions.add(session := WsgiSession(self, self._arrivals[0][0]))
-            session.receive(self._arrivals.popleft()[1])
+            connection, received = self._arrivals[0]
+            self.sessions.add(session := WsgiSession(self, connection))
+            self._arrivals.popleft()  # only now, or `count` could miss it
+            session.receive(received)
 
 
 class WsgiSession(Http2Session["InnerConnection"]):

@@ -180,7 +180,7 @@ class HttpProtocol(Mixin):
 
     def _tell_version(self, start: bytes) -> bytes:
         """The connection's first bytes, once they are known to be HTTP/1's."""
-        self._start = start if HTTP2_PREFACE.startswith(start[:2]) and len(start) < 3 else None
+        self._start = start if start != HTTP2_PREFACE and HTTP2_PREFACE.startswith(start) else None
         if start.startswith(HTTP2_PREFACE):
             self.connections.discard(self)
             self.is_http2 = True

@@ -20,8 +20,8 @@ from rollcluster.settings import MB
 
 STALL_LIMIT = 75.0  # seconds that a head, body or answer may go without progress
 MAX_READ = MB  # in one turn, so that others get theirs
-NO_WAIT = int(socket.MSG_DONTWAIT)  # the enum's operators are slow
-MORE_FOLLOWS = NO_WAIT | int(socket.MSG_MORE)
+NO_WAIT = socket.MSG_DONTWAIT
+MORE_FOLLOWS = NO_WAIT | socket.MSG_MORE
 
 _READ = 64 * 1024
 _FILE_READ = 256 * 1024
@@ -59,11 +59,6 @@ class TlsStream:
 
 
 class HttpConnection:
-    __slots__ = (
-        "_open", "_stream", "active", "address", "fd", "idle_deadline", "is_counted", "is_tcp",
-        "is_tls", "movable", "opening", "peer", "preface", "reader", "received", "server", "sock",
-    )  # fmt: skip
-
     def __init__(
         self,
         sock: socket.socket,
@@ -184,10 +179,8 @@ class HttpConnection:
 
     def end_output(self) -> None:
         """Unlike `close`, this reaches the client even if the app has forked."""
-        try:  # noqa: SIM105  (suppress is slow)
+        with suppress(OSError):
             self.sock.shutdown(socket.SHUT_WR)
-        except OSError:
-            pass
 
     def reset_on_close(self) -> None:
         """Free the kernel's buffers too, and let no client take half an answer for the whole."""

@@ -287,7 +287,7 @@ class WsgiEngine(HttpEngine):
             self._take_turn(turn, thread)
 
     def _take_turn(self, turn: Turn, thread: object) -> None:
-        arrival, _, connection = turn
+        arrival, connection = turn.arrival, turn.connection
         is_new = not connection.active
         try:
             is_ready = (
@@ -461,16 +461,15 @@ class WsgiEngine(HttpEngine):
         now = monotonic()
         if now < self._next_descriptor_search:
             return False
-        stalled = [each for each in self._transfers.stalled() if now > each[0] + _STALLED_AFTER]
-        idle = [(each.active, each) for each in self._scheduler.idle()]
-        stalled += [each for each in idle if now > each[0] + _IDLE_AFTER]
-        stalled.sort(key=lambda each: each[0])
+        stalled = self._transfers.stalled(before=now - _STALLED_AFTER)
+        for connection in self._scheduler.idle():
+            if (active := connection.active) < now - _IDLE_AFTER:
+                stalled[connection] = active
+        count = self._scheduler.descriptors.first_spare // _CUT_SHARE + 1
         reason = "descriptors ran short (see ulimit -n), and it had stalled longest"
         has_freed = False
-        for since, connection in stalled[
-            : self._scheduler.descriptors.first_spare // _CUT_SHARE + 1
-        ]:
-            if self._scheduler.remove_idle(connection, since):
+        for connection in sorted(stalled, key=lambda each: stalled[each])[:count]:
+            if self._scheduler.remove_idle(connection, stalled[connection]):
                 self._cuts.note(f"cut a connection: {reason}", connection, None)
                 connection.close()
                 has_freed = True

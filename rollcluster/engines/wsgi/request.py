@@ -76,11 +76,6 @@ class RequestRules:
 
 
 class WsgiRequest:
-    __slots__ = (
-        "_file", "body", "environ", "is_http_10", "keep_alive", "method", "prefix", "takes_over",
-        "target",
-    )  # fmt: skip
-
     def __init__(
         self, parser: h1c.H1CProtocol, environ: WSGIEnvironment, prefix: str | None
     ) -> None:
@@ -163,11 +158,6 @@ class RequestReader:
 
     That is when it is whole, or under `stream_uploads` when its head is.
     """
-
-    __slots__ = (
-        "_base", "_body_size", "_chunks", "_fed", "_from_proxy", "_parser", "_rules", "_spool",
-        "body_memory", "head_memory", "is_complete", "owes_continue", "request", "unparsed",
-    )  # fmt: skip
 
     def __init__(self, rules: RequestRules, base: WSGIEnvironment, from_proxy: bool) -> None:
         self._rules = rules

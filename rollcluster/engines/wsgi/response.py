@@ -33,7 +33,6 @@ _HOP_BY_HOP = {
 _WORTH_JOINING = 32 * 1024  # up to this, a copy costs less than a second system call
 _SMALL_FILE = 256 * 1024  # up to this, it is simply read
 _LAST_CHUNK = b"0\r\n\r\n"
-_MAX_NAMES = 1000
 
 Headers = Iterable[tuple[str, str]]
 
@@ -81,7 +80,6 @@ class ResponseRules:
         self.activity = activity
         self.transfers = transfers
         self.uses_sendfile = settings.sendfile
-        self.ordinary_names: set[str] = set()  # known to be valid, and to mean nothing to us
         self.dropped = set(_HOP_BY_HOP)
         self._server = "".join(f"{name}: {value}\r\n" for name, value in headers)
         self._sends_date = settings.date_header
@@ -98,19 +96,8 @@ class ResponseRules:
             self._own_fields, self._second = self._server + date, second
         return self._own_fields
 
-    def note_ordinary(self, name: str) -> None:
-        if len(self.ordinary_names) >= _MAX_NAMES:
-            self.ordinary_names.clear()
-        self.ordinary_names.add(name)
-
 
 class WsgiResponse:
-    __slots__ = (
-        "_head", "_is_chunked", "_left", "_rules", "began", "code", "connection", "has_begun",
-        "headers", "is_buffered", "is_cut", "is_gone", "keep_alive", "output_ended", "progress",
-        "request", "sent", "slot", "status",
-    )  # fmt: skip
-
     def __init__(
         self,
         rules: ResponseRules,
@@ -152,16 +139,12 @@ class WsgiResponse:
         for name, value in headers:
             if type(value) is not str or not value.isprintable():
                 value = _checked_value(name, value)
-            if name in rules.ordinary_names:
-                fields += f"{name}: {value.strip(' ')}\r\n"
-                continue
             lowered = _checked_name(name)
             if lowered == "content-length":
                 if code >= 200 and code != 204:
                     length = _length(value, length)
                     fields += f"{name}: {length}\r\n"
             elif lowered not in rules.dropped:
-                rules.note_ordinary(name)
                 fields += f"{name}: {value.strip(' ')}\r\n"
             elif (lowered, value.strip().lower()) == ("connection", "upgrade"):
                 connection = "upgrade"

@@ -17,6 +17,7 @@ from bisect import insort
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from time import monotonic
+from typing import NamedTuple
 
 from rollcluster.common import native
 from rollcluster.engines.base import IdleConnection
@@ -42,7 +43,12 @@ _MAX_BATCH, _BATCH_GROWTH = 16, 0.25
 _ONCE = select.EPOLLIN | select.EPOLLONESHOT
 
 Source = Acceptor | StopAcceptor | SharedQueue
-Turn = tuple[float, int, HttpConnection]  # the arrival, a serial number to break ties, and whose
+
+
+class Turn(NamedTuple):
+    arrival: float
+    serial: int  # breaks ties
+    connection: HttpConnection
 
 
 class Scheduler:
@@ -150,8 +156,8 @@ class Scheduler:
         """Whether a request waits, and for some time no worker has had a thread for it."""
         now = monotonic()
         with self._lock:
-            oldest = self._queue[0][0] if self._queue else math.inf  # which may be unable to move
-            since = min(self._shared.last_free, oldest)
+            oldest = self._queue[0].arrival if self._queue else math.inf
+            since = min(self._shared.last_free, oldest)  # ours may be unable to move to a free one
             if self._polling.locked() or self._starved_until < now < since + STARVED_AFTER:
                 return False
             if not self._queue:
@@ -197,14 +203,14 @@ class Scheduler:
             turns = self._queue[:]
             if not is_blocked or now < self._overloaded_until:
                 latest = now if is_blocked else now - _SHARE_AFTER
-                turns = [turn for turn in turns[:_MOST_SHARED] if turn[0] <= latest]
+                turns = [turn for turn in turns[:_MOST_SHARED] if turn.arrival <= latest]
                 if not turns or not self._shared.is_empty():
                     return False
             before = len(self._queue)
             for turn in turns:
-                arrival, _, connection = turn
+                connection = turn.connection
                 if connection.can_move_now:
-                    if not self._shared.put(arrival, connection.as_idle()):
+                    if not self._shared.put(turn.arrival, connection.as_idle()):
                         break
                     self._queue.remove(turn)
                     self._forget(connection)
@@ -230,8 +236,8 @@ class Scheduler:
                 return
             kept = []
             for turn in self._queue:
-                if self._quota and turn[2].can_move_now:
-                    self._release(turn[2])
+                if self._quota and turn.connection.can_move_now:
+                    self._release(turn.connection)
                 else:
                     kept.append(turn)
             self._queue[:] = kept
@@ -243,7 +249,8 @@ class Scheduler:
         """Empty the shared queue, since the workers that follow us may not draw on it."""
         with suppress(OSError):
             while not self.descriptors.is_spent():
-                self._on_release(self._shared.take()[1])
+                _, connection = self._shared.take()
+                self._on_release(connection)
 
     def tick(self) -> None:
         self.descriptors.read_limit()
@@ -259,7 +266,7 @@ class Scheduler:
 
     def waiting(self) -> list[HttpConnection]:
         with self._lock:
-            return [connection for _, _, connection in self._queue]
+            return [turn.connection for turn in self._queue]
 
     def idle(self) -> list[HttpConnection]:
         with self._lock:
@@ -293,7 +300,7 @@ class Scheduler:
             index = -1 if self._turns_to_oldest else 0
             self._turns_to_oldest = (self._turns_to_oldest - 1) % OLDEST_EVERY
         turn = self._queue.pop(index)
-        if self._newcomers.pop(turn[2], None):
+        if self._newcomers.pop(turn.connection, None):
             self._next_poll = 0  # the one behind it may be the next in order
         return turn
 
@@ -303,7 +310,7 @@ class Scheduler:
             self._dormant.release()
 
     def _push(self, arrival: float, connection: HttpConnection) -> None:
-        insort(self._queue, (arrival, next(self._serial), connection))
+        insort(self._queue, Turn(arrival, next(self._serial), connection))
 
     def _poll(self, timeout: float, has_thread: bool = True) -> None:
         was_away = monotonic() > self._polled + PRECISION
@@ -381,7 +388,7 @@ class Scheduler:
 
     def _take_shared(self) -> bool:
         """Like `_accept`, but only if it is the oldest, or it might lose its place by moving on."""
-        if self._queue and self._queue[0][0] <= self._shared.first_arrival():
+        if self._queue and self._queue[0].arrival <= self._shared.first_arrival():
             return False
         if self.descriptors.is_spent():
             return True

@@ -57,7 +57,7 @@ class Transfer:
         self.is_cut = False
         self.lingering_since = math.inf
         self.events = 0  # those for which it is in the epoll set
-        self.charged = (0, 0)  # what the totals have of its memory and its head
+        self.charged_memory = self.charged_head = 0  # its part of the worker's totals
         self.began = self.progress = self.real_progress = monotonic()
         self._trickled = 0
 
@@ -170,10 +170,11 @@ class Transfers:
             self._refuse(self._transfer_of(connection, None), error)
             self.finish(connection, is_last=True)
 
-    def stalled(self) -> list[tuple[float, HttpConnection]]:
-        """Each connection that could be cut, with the time of its last real progress."""
+    def stalled(self, before: float) -> dict[HttpConnection, float]:
+        """Those that could be cut and last made real progress before then, each with that time."""
         with self._lock:
-            return [(each.real_progress, each.connection) for each in self._candidates()]
+            stalled = (each for each in self._candidates() if each.real_progress < before)
+            return {each.connection: each.real_progress for each in stalled}
 
     def cut(self, connection: HttpConnection, reason: str) -> bool:
         with self._lock:
@@ -282,8 +283,8 @@ class Transfers:
         reader = transfer.connection.reader
         self._charge(transfer)
         if self._heads > HEADS_LIMIT:
-            holders = (each for each in self._candidates() if each.charged[1] and each != transfer)
-            for other in _longest_stalled(holders):
+            others = (each for each in self._candidates() if each is not transfer)
+            for other in _longest_stalled(each for each in others if each.charged_head):
                 if self._heads > HEADS_LIMIT * 0.9:  # a margin, so that we sort seldom
                     self._cut(other, "memory for requests ran short, and it had stalled longest")
         is_large = reader.body_memory > BODY_IN_MEMORY or reader.disk
@@ -405,9 +406,9 @@ class Transfers:
 
     def _charge(self, transfer: Transfer, amounts: tuple[int, int] | None = None) -> None:
         memory, head = amounts or (transfer.memory, transfer.connection.reader.head_memory)
-        self._memory += memory - transfer.charged[0]
-        self._heads += head - transfer.charged[1]
-        transfer.charged = memory, head
+        self._memory += memory - transfer.charged_memory
+        self._heads += head - transfer.charged_head
+        transfer.charged_memory, transfer.charged_head = memory, head
 
     def _watch(self, transfer: Transfer, events: int) -> None:
         fd, before = transfer.connection.fd, transfer.events
