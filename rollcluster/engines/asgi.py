@@ -1,4 +1,4 @@
-"""What stands between any engine and an ASGI app: control routes, limits, proxies and counts."""
+"""What stands between the engine and an ASGI app: control routes, limits, proxies and counts."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, MutableMapping
@@ -45,7 +45,7 @@ class Front:
         self._control_threads = ThreadPoolExecutor(steering.MAX_WAITING + 1, "rollcluster-control")
 
     async def serve(self, scope: Event, receive: Receive, send: Send) -> None:
-        """The ASGI app that the engine calls. What most requests pass through is written out."""
+        """The ASGI app that the engine calls."""
         if scope["type"] != "http":
             _apply_forwarding(scope, self._engine)
             return await self._app(scope, receive, send)
@@ -148,7 +148,7 @@ class Front:
         try:
             await self._app(scope, receive_within_limit, send_unless_refused)
         except Exception:
-            if size <= self._limits.body:  # or else it is the framework's word for the disconnect
+            if size <= self._limits.body:  # past the limit, it only reports our disconnect
                 raise
 
     async def _steer(self, scope: Event, send: Send) -> None:

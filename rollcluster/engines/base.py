@@ -49,9 +49,9 @@ class LoopBlocked(BaseException):
 
 
 class Engine(ABC):
-    """The first five methods run on the main thread, in their order. The rest run on another.
+    """The main thread runs `start`, `serve`, `signal_app`, `finish` and `end_leftovers`, in turn.
 
-    If `stop` cannot reach the main thread, that other thread runs the last three of the five.
+    Another thread calls the rest. If the main thread is stuck in `serve`, it goes on for that too.
     """
 
     loop: asyncio.AbstractEventLoop | None = None
@@ -80,11 +80,11 @@ class Engine(ABC):
         """Take new work."""
 
     def call_for_app(self, function: Callable[[], None]) -> None:
-        """Call it where it can wait for the app's own threads, whatever those are made of."""
+        """Call it where it can wait for the app's threads, which under gevent are greenlets."""
         function()
 
     def waiting_frames(self) -> list[tuple[str, FrameType]]:
-        """Each request that waits on no thread's stack, with where it does."""
+        """The requests that wait in greenlets, which no thread's stack shows, with their frames."""
         return []
 
     def withdraw(self) -> None:  # noqa: B027

@@ -1,4 +1,4 @@
-"""What every ASGI engine does alike: it runs an event loop on the main thread, and the lifespan."""
+"""The part of the ASGI engine that runs the event loop on the main thread, and the lifespan."""
 
 import asyncio
 import contextvars
@@ -38,6 +38,7 @@ class LoopEngine(HttpEngine):
     @abstractmethod
     def websockets(self) -> Collection[Any]: ...
 
+    @abstractmethod
     def cut_connections(self) -> None:
         """The grace period is over."""
 

@@ -1,7 +1,7 @@
 """The WSGI engine with greenlets in place of request threads.
 
-All else is shared with it. Its calls never wait, but for a few that go through `select.poll`,
-which is patched. Its helper threads stay real, so they work while the hub is blocked.
+That engine waits for a client only in `select.poll`, which gevent patches, so the rest of it works
+unchanged. Its helper threads stay real, so they work while the hub is blocked.
 
 An app that has patched by itself gets this engine too, with as many greenlets as `threads`.
 """

@@ -74,7 +74,7 @@ class UvicornEngine(ProtocolHost):
         self._can_move = kind.can_move and not self.tls
         self._new_protocol = partial(kind, self)
         self._proxy_rules = None if settings.proxy_protocol == "off" else ProxyRules(settings)
-        self._acceptors: list[asyncio.Task[None]] = []  # in place of servers, for that protocol
+        self._acceptors: list[asyncio.Task[None]] = []  # the PROXY protocol's servers
         self._servers: list[asyncio.Server] = []
         self._served_options: dict[str, Any] = {}
         self._adoptions: set[asyncio.Task[None]] = set()
@@ -147,7 +147,7 @@ class UvicornEngine(ProtocolHost):
         await self._listen()
 
     async def _listen(self) -> None:
-        """Also in place of servers with an old certificate. The sockets keep their queues."""
+        """Called again for a new certificate. The sockets keep their queues meanwhile."""
         self._close_servers()
         self._served_options = options = self._tls_options()
         for listener in self.listeners:

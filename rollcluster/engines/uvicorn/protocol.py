@@ -68,7 +68,7 @@ def extend(theirs: type) -> "type[HttpProtocol]":
 
 
 class HttpProtocol(Mixin):
-    """What holds on any parser. One that hides what it has read cannot give its connection away."""
+    """Works on any parser. A connection moves only if we can ask what its parser has read."""
 
     can_move = False
     is_http2 = False  # if so, a session has taken the connection over
@@ -88,7 +88,8 @@ class HttpProtocol(Mixin):
         self.arrived = 0.0
         self._tls: dict[str, Any] | None = None
         self._adopted = adopted or IdleConnection(-1, time.monotonic() + self._keep_alive)
-        self._start: bytes | None = b"" if engine.settings.http2 else None  # until it tells which
+        # Its first bytes, for as long as they could be HTTP/2's.
+        self._start: bytes | None = b"" if engine.settings.http2 else None
         self.idle_deadline = self._adopted.idle_deadline
         engine.expect(self)
 

@@ -73,9 +73,9 @@ class HttpConnection:
         self.server: tuple[str, int] | None = None
         # Reads what precedes the first request, and says whether it is done.
         self.opening: Callable[[HttpConnection], bool] | None = None
-        self.preface = b""  # what has arrived, while it is or may be HTTP/2
+        self.preface = b""  # its first bytes, for as long as they could be HTTP/2's
         self.received = 0
-        self.is_counted = False  # its request is, towards max_requests
+        self.is_counted = False  # whether max_requests has counted its current request
         self.active = 0.0  # when this worker last left it idle
         self.idle_deadline = 0.0
         self._open = all_open
@@ -85,7 +85,7 @@ class HttpConnection:
     def set_up(
         self, sock: socket.socket, address: str, reader: RequestReader, pinned: bool
     ) -> None:
-        """Again after a PROXY header, which changes all these."""
+        """Called again after a PROXY header, which names the client and may be followed by TLS."""
         self.sock = sock
         self.address = address  # empty on a unix socket
         self.reader = reader

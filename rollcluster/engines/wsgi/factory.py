@@ -67,19 +67,19 @@ class ConnectionFactory:
             connection.opening = None if header.unparsed else self._tell_version
             return True
 
-        # No other worker could tell that its header is still to come.
+        # It is pinned until then, since another worker would not expect the header.
         connection = HttpConnection(*self._parts(sock, peer, common, True), self.open, pinned=True)
         connection.opening = read_header
         return connection
 
     def make_inner(self, outer: HttpConnection, fd: int) -> HttpConnection:
         """One end of a socket pair, on which streams of an HTTP/2 connection come as HTTP/1.1."""
-        reader = outer.reader.twin({"SERVER_PROTOCOL": "HTTP/2.0"})
+        reader = outer.reader.for_same_client({"SERVER_PROTOCOL": "HTTP/2.0"})
         inner = HttpConnection(open_socket(fd), outer.address, reader, self.open, pinned=True)
         inner.is_tcp = False
         return inner
 
-    def take_over(self, fd: int) -> HttpConnection:
+    def make_from_fd(self, fd: int) -> HttpConnection:
         """Like `make`, for what another worker has accepted and not yet read from."""
         return self._open(IdleConnection(fd, 0), plain=False, pinned=False)
 

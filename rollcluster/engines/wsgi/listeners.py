@@ -16,7 +16,7 @@ class Acceptor:
     def __init__(self, sock: socket.socket, factory: ConnectionFactory) -> None:
         self.is_unix = sock.family == socket.AF_UNIX
         if not self.is_unix:
-            # Or one thread could accept two connections before either had sent its request.
+            # Accept only once a request has come, so that a free worker takes one at a time.
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)
         self._sock = sock
         self._factory = factory
@@ -43,7 +43,7 @@ class StopAcceptor(StopQueue):
 
     def accept(self) -> HttpConnection:
         """Raises `EOFError` at the end."""
-        return self._factory.take_over(self.take())
+        return self._factory.make_from_fd(self.take())
 
 
 class DescriptorBudget:

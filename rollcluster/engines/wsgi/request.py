@@ -163,7 +163,7 @@ class RequestReader:
         self._rules = rules
         self._base = base
         self._from_proxy = from_proxy
-        self._chunks: list[bytes] = []  # the end of the body; the spool has what came before
+        self._chunks: list[bytes] = []  # the body, but for the start that is in the spool
         self._spool: Spool | None = None
         self._parser = self._new_parser()
         self._body_size = 0
@@ -181,7 +181,7 @@ class RequestReader:
 
     @property
     def replay(self) -> bytes | None:
-        """What would bring another reader to where this one is, if that is little."""
+        """The bytes that another worker must parse to go on from here. None if it cannot."""
         if self._fed is None or len(self._fed) + len(self.unparsed) > MAX_REPLAY:
             return None
         return self._fed + self.unparsed
@@ -190,8 +190,8 @@ class RequestReader:
     def disk(self) -> int:
         return self._spool.end if self._spool else 0
 
-    def twin(self, changes: WSGIEnvironment) -> "RequestReader":
-        """A new reader for requests of the same client."""
+    def for_same_client(self, changes: WSGIEnvironment) -> "RequestReader":
+        """A new reader, with these changes to the environ."""
         return RequestReader(self._rules, self._base | changes, self._from_proxy)
 
     def feed(self, data: bytes) -> bool:

@@ -117,7 +117,7 @@ class WsgiResponse:
         self.status = ""
         self.headers: Headers = ()
         self.sent = 0  # bytes of body
-        self.began = self.progress = now  # the latter is infinite while we wait for the client
+        self.began = self.progress = now  # progress is infinite while we wait for the client
         self.has_begun = False  # the head has gone, so the status cannot change
         self.is_buffered = False  # the connection must go to `Transfers` afterwards
         self.is_gone = False  # a write has failed

@@ -31,7 +31,7 @@ PRECISION = 0.005  # of an arrival's time, and about that of the kernel's own re
 OVERLOAD_LASTS = 5.0
 OLDEST_EVERY = 10  # turns under overload, so that patient clients are answered too
 STARVED_AFTER = 1.0
-_STARVED_LASTS = 10.0  # or a steady flow of slow clients would cost that second again and again
+_STARVED_LASTS = 10.0  # or each new slow client would cost another STARVED_AFTER
 _SLEPT = 0.001  # a poll that took this long had nothing to do
 _ACTIVE_FOR = 0.1
 _SHARE_AFTER, _MOST_SHARED = 0.05, 64
@@ -79,7 +79,7 @@ class Scheduler:
         self._sources: dict[int, Source] = {}
         self._idle: dict[int, HttpConnection] = {}
         self._queue: list[Turn] = []
-        self._newcomers: dict[HttpConnection, Source] = {}  # each source's last, while it is queued
+        self._newcomers: dict[HttpConnection, Source] = {}  # each source's newest in the queue
         self._serial = itertools.count()
         self._polled = self._thread_polled = self._next_poll = self._taken = 0.0
         self._batch = 1.0
@@ -149,7 +149,7 @@ class Scheduler:
         self._overloaded_until = now + OVERLOAD_LASTS
 
     def repeat_turn(self) -> None:
-        """The last one came to nothing, so it does not count towards `OLDEST_EVERY`."""
+        """The last turn served no request, so it does not count towards `OLDEST_EVERY`."""
         self._turns_to_oldest = (self._turns_to_oldest + 1) % OLDEST_EVERY
 
     def is_starved(self) -> bool:
@@ -193,8 +193,8 @@ class Scheduler:
     def pass_on(self, *, is_blocked: bool) -> bool:
         """Move to the shared queue what another worker may serve sooner, and say if there was any.
 
-        That is all of it if we are blocked. Else, or if it would only come back under overload,
-        it is a few that have waited long, and only when the shared queue has run empty.
+        A blocked worker moves all that waits. One that is merely behind moves a few that have
+        waited long. Unless it is blocked with no overload, it waits for that queue to be empty.
         """
         now = monotonic()
         with self._lock:
@@ -356,7 +356,7 @@ class Scheduler:
             return 0
         if self._connections.tls or isinstance(source, StopAcceptor):
             return 1
-        # For want of their order, a unix socket's new connections take turns with the old.
+        # A unix socket gives no times of arrival, so new connections take turns with the old.
         return max(ready, int(self._batch)) if source.is_unix else int(self._batch)
 
     def _accept(self, source: Acceptor | StopAcceptor, count: int, now: float) -> bool:
@@ -387,7 +387,10 @@ class Scheduler:
         return False
 
     def _take_shared(self) -> bool:
-        """Like `_accept`, but only if it is the oldest, or it might lose its place by moving on."""
+        """Queue the first of the shared queue, and say whether descriptors are running out.
+
+        It stays there while we have an older one: if we sent it back, it would lose its place.
+        """
         if self._queue and self._queue[0].arrival <= self._shared.first_arrival():
             return False
         if self.descriptors.is_spent():
