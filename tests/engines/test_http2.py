@@ -117,7 +117,8 @@ class Client:
         return stream
 
     def pump(self):
-        self.sock.sendall(self.h2.data_to_send())
+        with suppress(ConnectionError):  # the server has closed, which reading will show
+            self.sock.sendall(self.h2.data_to_send())
         data = b""
         with suppress(ConnectionResetError):
             data = self.sock.recv(65536)
