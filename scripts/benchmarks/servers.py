@@ -110,13 +110,10 @@ def wait_until_quiet(program):
             return
 
 
-def wrk(site, port, path="/", *, seconds=2, keep_alive=True, connections=32, headers=(), post=0):
-    """Good answers per second, and the 99th percentile in milliseconds. `post` is a body's size."""
+def wrk(site, port, path="/", *, seconds=2, keep_alive=True, connections=32, headers=()):
+    """Good answers per second, and the 99th percentile in milliseconds."""
     headers = headers if keep_alive else [*headers, "Connection: close"]
     flags = [word for header in headers for word in ("-H", header)]
-    if post:
-        script = f'wrk.method = "POST"; wrk.body = string.rep("x", {post})'
-        flags += ["-s", site.write("post.lua", script)]
     url = f"http://127.0.0.1:{port}{path}"
     text = site.execute("wrk", "-t1", f"-c{connections}", f"-d{seconds}", "--latency", *flags, url)
     assert "Non-2xx" not in text.stdout, text.stdout

@@ -1,11 +1,10 @@
-from bodies import BODIES
 from starlette.applications import Starlette
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
 
 async def page(request):
-    return PlainTextResponse(BODIES[request.scope["path"]])
+    return PlainTextResponse("Hello, world")
 
 
-asgi = Starlette(routes=[Route(path, page) for path in BODIES])
+asgi = Starlette(routes=[Route("/", page)])

@@ -1,1 +1,0 @@
-BODIES = {"/": b"Hello, world", "/large": b"x" * 10**6}
