@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from rollcluster.cache.client import reader
 from rollcluster.contrib.django import Cache
 from tests.support.traffic import Traffic
 
@@ -122,7 +123,8 @@ def test_timeouts(cache, monkeypatch):
     assert "zeroed" not in cache
     assert "x" not in cache
     later = time.monotonic() + 301
-    monkeypatch.setattr(time, "monotonic", lambda: later)
+    for module in time, reader:
+        monkeypatch.setattr(module, "monotonic", lambda: later)
     assert list(cache.get_many(["default", "touched", "forever"])) == ["touched", "forever"]
 
 

@@ -141,7 +141,8 @@ class HttpProtocol(Mixin):
         engine = self.engine
         if self._start is not None and not (data := self._tell_version(self._start + data)):
             return
-        if engine.limit.is_set and self.is_between_requests and not engine.admit(self, data):
+        may_refuse = engine.limit.is_set or engine.quota
+        if may_refuse and self.is_between_requests and not engine.admit(self, data):
             return
         if self._is_timed:
             self.note_arrival()
@@ -321,9 +322,9 @@ class ProtocolHost(LoopEngine):
             self.loop.call_soon(self.see_off, protocol)
 
     def admit(self, protocol: HttpProtocol, start: bytes | memoryview) -> bool:
-        """Count a request towards max_requests, or past that pass it on with its connection."""
+        """Count a request towards max_requests, or pass it on if this worker takes no more."""
         if (
-            self.limit.is_reached
+            (self.limit.is_reached or self._leaving)
             and protocol.is_movable
             and protocol.is_idle
             and not self._stop_queue
