@@ -1,6 +1,7 @@
 """HTTP/1.1 for the control API. A framework would add 6 MB to a master."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from http import HTTPStatus
@@ -16,6 +17,8 @@ from rollcluster.wire.tasks import MAX_PAYLOAD
 _READ_SIZE = 64 * 1024
 _CLIENT_TIMEOUT = 30
 _LINGER = 1
+# We take no upgrade, and the parser would skip the body of a request that offers one.
+_UPGRADE = re.compile(rb"^upgrade:.*\n", re.IGNORECASE | re.MULTILINE)
 
 
 class Response(NamedTuple):
@@ -52,7 +55,7 @@ class Request:
         self._target, self._body, self._is_whole = b"", bytearray(), False
         self._wants_more = False
         self._parser = httptools.HttpRequestParser(self)
-        self._feed(head)
+        self._feed(_UPGRADE.sub(b"", head))
         url = httptools.parse_url(self._target)
         self.method = self._parser.get_method().decode()
         self.path = unquote(url.path or b"/")
@@ -78,7 +81,7 @@ class Request:
         return self._wants_more and self._is_whole
 
     def _feed(self, data: bytes) -> None:
-        with suppress(httptools.HttpParserUpgrade):  # an offer, which we need not take
+        with suppress(httptools.HttpParserUpgrade):  # a CONNECT, which has no route
             self._parser.feed_data(data)
 
     # The parser's callbacks
