@@ -1,6 +1,5 @@
 """Checks single settings against their definition, and says what is wrong in a user's terms."""
 
-import difflib
 import functools
 import os
 import re
@@ -157,6 +156,8 @@ def _field_named(name: str, source: str) -> Field:
 
 
 def suggest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    import difflib  # only a mistake needs it, so no process keeps it in memory
+
     close = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=cutoff)
     return f"did you mean {close[0]!r}?" if close else None
 

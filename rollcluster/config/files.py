@@ -2,7 +2,6 @@
 
 import io
 import os
-import tomllib
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from importlib.util import decode_source
@@ -23,8 +22,12 @@ class Files:
         self.warnings: list[str] = []
 
     def toml(self, path: str, *, required: bool) -> dict[str, Any]:
+        if not (text := self.text(path, required=required)):
+            return {}
+        import tomllib  # most sites have no such file
+
         try:
-            return tomllib.loads(self.text(path, required=required))
+            return tomllib.loads(text)
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise ConfigError(f"{path} is not valid TOML: {error}") from None
 

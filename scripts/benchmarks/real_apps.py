@@ -137,7 +137,7 @@ def _serving(site, app, *command, flags=()):
 
 @contextmanager
 def _clients(port, count):
-    """Each sends ten requests on a connection, and never retries one."""
+    """Each sends up to ten requests on a connection, and never retries one."""
     durations, failures, ended = [], [], threading.Event()
 
     def browse():
@@ -150,6 +150,8 @@ def _clients(port, count):
                             failures.append(status)
                         durations.append(time.monotonic() - began)
                         ended.wait(0.02)
+                        if connection.sock is None:  # the answer has announced a close
+                            break
             except (OSError, HTTPException) as error:
                 failures.append(error)
 
