@@ -15,13 +15,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.site import COMMAND, ROOT, Connection, Program, Site, free_port, until
+from tests.support.site import COMMAND, ROOT, Listening, Site, free_port, until
 
 
-class Server(Program):
+class Server(Listening):
     """A peer or rollcluster, known only by what a user could see of either."""
-
-    port = None
 
     def wait_until_listening(self):
         def has_begun_or_ended():
@@ -30,17 +28,6 @@ class Server(Program):
             return self.process.poll() is not None
 
         until(has_begun_or_ended, 60)
-
-    def connect(self):
-        return Connection("127.0.0.1", self.port, timeout=60)
-
-    def get(self, path="/", body=None, headers=None):
-        with self.connect() as connection:
-            return connection.get(path, body, headers)
-
-    def request(self, path="/", body=None, headers=None):
-        with self.connect() as connection:
-            return connection.exchange(path, body, headers)
 
 
 class Parity:

@@ -218,7 +218,22 @@ class Program:
                 return
 
 
-class Cluster(Program):
+class Listening(Program):
+    port = None
+
+    def connect(self):
+        return Connection("127.0.0.1", self.port, timeout=60)
+
+    def get(self, path="/", body=None, headers=None):
+        with self.connect() as connection:
+            return connection.get(path, body, headers)
+
+    def request(self, path="/", body=None, headers=None):
+        with self.connect() as connection:
+            return connection.exchange(path, body, headers)
+
+
+class Cluster(Listening):
     control = None
 
     def wait_until_serving(self, state="serving"):
@@ -270,17 +285,6 @@ class Cluster(Program):
         outcome = self.try_reload()
         assert outcome["state"] == "complete", outcome
         return outcome
-
-    def connect(self):
-        return Connection("127.0.0.1", self.port, timeout=30)
-
-    def get(self, path="/", body=None, headers=None):
-        with self.connect() as connection:
-            return connection.get(path, body, headers)
-
-    def request(self, path="/", body=None, headers=None):
-        with self.connect() as connection:
-            return connection.exchange(path, body, headers)
 
     def eval(self, expression):
         with self.connect() as connection:
