@@ -144,6 +144,10 @@ class CacheState(Generic[H]):
         """As `Table.scan` meets them."""
         return map(self.table.key, self.table.scan(store))
 
+    def entries(self, store: str) -> Iterator[tuple[Key, Entry]]:
+        """As `Table.scan` meets them, with those that have expired and are not yet removed."""
+        return ((self.table.key(each), self.table.read(each)) for each in self.table.scan(store))
+
     def count(self, store: str) -> int:
         """With those that have expired and are not yet removed."""
         return self.stores[store].count if store in self.stores else 0

@@ -259,6 +259,7 @@ class Welcome(Message):
 
     writer: int
     master: int
+    owner: int = 0  # the lifeline's id
 
 
 class Answer(Message):

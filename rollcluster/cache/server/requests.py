@@ -86,7 +86,7 @@ class Requests:
         for store, options in join.options.items():
             self._stores.declare(store, join.generation, options)
         self.take()
-        welcome = wire.Welcome(writer.id, table.id)
+        welcome = wire.Welcome(writer.id, table.id, writer.id)
         if join.known_master == table.id:
             peer.send(welcome)
             return
