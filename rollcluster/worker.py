@@ -24,5 +24,6 @@ def __getattr__(name: str) -> object:
         case "pool":
             return _context.pool
         case "draining":
-            return _context.watch_draining()
+            _context.is_drain_watched = True
+            return _context.is_draining
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

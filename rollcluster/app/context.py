@@ -1,20 +1,24 @@
 """What this process is, and where its master is. Every fork passes through one hook here."""
 
+import math
 import os
 import socket
+import time
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from rollcluster.errors import NotRunning
+from rollcluster.wire.base import Message
+from rollcluster.wire.channel import Channel, Decoder
 from rollcluster.wire.dial import dial
 
 if TYPE_CHECKING:
     from rollcluster.app.loader import Application
     from rollcluster.settings import Service
-    from rollcluster.wire.channel import Channel
 
-    OnStart = Callable[[Application, dict[str, Any]], NoReturn]
+_ANSWER_TIMEOUT = 10
 
 
 class Role(Enum):
@@ -25,8 +29,6 @@ class Role(Enum):
 
 
 class Context:
-    """Others read the fields. Only the methods change them."""
-
     def __init__(self) -> None:
         self.role = Role.OUTSIDE
         self.generation = 0
@@ -34,11 +36,12 @@ class Context:
         self.pool: str | None = None
         self.slot = 0
         self.channel: Channel | None = None  # the master's own line to a template or a worker
-        self.on_start: OnStart | None = None  # set if the master runs this script
+        # Takes the call of `start()`, if the master runs this script.
+        self.on_start: Callable[[Application, dict[str, Any]], NoReturn] | None = None
         self.inline_services: Mapping[str, Service] | None = None  # if set, tasks run in here
         self.has_started = False
         self.is_draining = False
-        self.is_drain_watched = False
+        self.is_drain_watched = False  # the app has read `worker.draining`
         self._locate: Callable[[], str] | None = None
         self._fork_callbacks: list[Callable[[], None]] = []
         os.register_at_fork(after_in_child=self._forked)
@@ -59,30 +62,18 @@ class Context:
             )
         return dial(self._locate())
 
-    def begin_import(self, generation: int, release: str, channel: "Channel") -> None:
-        self.role, self.channel = Role.IMPORTING, channel
-        self.generation, self.release = generation, release
-
-    def expect_start(self, on_start: "OnStart") -> None:
-        self.on_start = on_start
+    def ask(self, question: Message, decoder: Decoder, *, is_patient: bool = False) -> Any:
+        """The master's answer, over a connection of its own."""
+        with closing(Channel(self.dial(), decoder)) as channel:
+            try:
+                channel.send(question, deadline=time.monotonic() + _ANSWER_TIMEOUT)
+                return channel.receive(math.inf if is_patient else _ANSWER_TIMEOUT)[0]
+            except (OSError, EOFError):
+                raise NotRunning("the cluster's master does not answer") from None
 
     def run_tasks_inline(self, services: "Mapping[str, Service] | None") -> None:
         """With no services given, the settings file declares them. None ends this."""
         self.inline_services = services
-
-    def become_worker(self, pool: str, slot: int, channel: "Channel | None") -> None:
-        self.role, self.pool, self.slot, self.channel = Role.WORKER, pool, slot, channel
-
-    def mark_started(self) -> None:
-        self.has_started = True
-
-    def mark_draining(self) -> None:
-        self.is_draining = True
-
-    def watch_draining(self) -> bool:
-        """The app's own look at `is_draining`, which shows that it can end by itself."""
-        self.is_drain_watched = True
-        return self.is_draining
 
     def after_fork(self, callback: Callable[[], None]) -> None:
         """Call this in each child. The role is CHILD then, even in one that becomes a worker."""

@@ -2,16 +2,14 @@
 
 import functools
 import socket
-from contextlib import closing
 
 import msgspec
 
 from rollcluster import cache_sync
 from rollcluster.app.context import context
 from rollcluster.common.hashring import C, Ring
-from rollcluster.errors import ConfigError, NotRunning
+from rollcluster.errors import ConfigError
 from rollcluster.wire import fleet as wire
-from rollcluster.wire.channel import Channel
 
 _store = cache_sync.store(wire.DIRECTORY_STORE, local=True)
 
@@ -71,11 +69,5 @@ def _tell_master(message: wire.Register) -> None:
         if not isinstance(text, str) or not 0 < len(text) <= wire.MAX_REGISTRATION_SIZE:
             limit = wire.MAX_REGISTRATION_SIZE
             raise ConfigError(f"cannot register {text!r}; give text of 1 to {limit} characters")
-    with closing(Channel(context.dial(), wire.to_process)) as channel:
-        try:
-            channel.send(message)
-            error = channel.receive(10)[0].error
-        except (OSError, EOFError):
-            raise NotRunning("the cluster's master does not answer") from None
-    if error:
+    if error := context.ask(message, wire.to_process).error:
         raise ConfigError(error)

@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from rollcluster import hooks
 from rollcluster.app import conf
-from rollcluster.app.context import context
+from rollcluster.app.context import Role, context
 from rollcluster.app.loader import Application
 from rollcluster.common import process
 from rollcluster.config.configuration import Configuration
@@ -80,14 +80,14 @@ def _serve(app: Application, settings: Settings) -> None:
         raise ConfigError("there is nothing to run; give an app, a function or a singleton")
 
     hooks.releasing.run()
-    context.become_worker(WEB, 0, None)
+    context.role, context.pool = Role.WORKER, WEB
     singletons = [
         threading.Thread(target=_keep_running, args=[function], name=name, daemon=True)
         for name, function in hooks.singletons.items()
     ]
 
     def on_ready() -> None:
-        context.mark_started()
+        context.has_started = True
         for thread in singletons:
             thread.start()
 
@@ -172,7 +172,7 @@ def _work(
     def on_signal(*_: object) -> None:
         if context.is_draining:
             raise SystemExit
-        context.mark_draining()
+        context.is_draining = True
         threading.Thread(target=drain, daemon=True).start()
 
     hooks.starting.run()

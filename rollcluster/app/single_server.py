@@ -60,7 +60,7 @@ class _SingleServer(uvicorn.Server):
         log.info("listening on %s", ", ".join(urls))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        context.mark_draining()
+        context.is_draining = True
         with suppress(TimeoutError):
             await asyncio.wait_for(self._run(hooks.draining), self._settings.graceful_timeout)
         await super().shutdown(sockets)

@@ -2,11 +2,9 @@
 
 import ipaddress
 import json
-import math
 import threading
-import time
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Literal
 from urllib.parse import parse_qsl, urlsplit
@@ -14,13 +12,11 @@ from urllib.parse import parse_qsl, urlsplit
 from rollcluster.app.context import context
 from rollcluster.errors import NotRunning
 from rollcluster.settings import Settings
-from rollcluster.wire.channel import Channel
 from rollcluster.wire.messages import Caller, Origin, Steer, Steered, is_on, to_steerer
 
 Action = Literal["reload", "reset"]
 
 MAX_WAITING = 32
-_ANSWER_TIMEOUT = 10
 _PROXY_HEADERS = {"forwarded", "via", "x-real-ip", "origin", "referer"}
 
 waiting: set[int] = set()  # threads that wait for the master; their worker must outlast them
@@ -36,53 +32,62 @@ def reset_reload() -> None:
     _ask(Steer("reset"))
 
 
-def routes(settings: Settings) -> dict[str, Action]:
-    if settings.control_path == "off":
-        return {}
-    return {settings.control_path: "reload", f"{settings.control_path}-reset": "reset"}
+class ControlRoutes:
+    """`/reload` and `/reload-reset` on the app's port."""
 
+    def __init__(self, settings: Settings) -> None:
+        path = settings.control_path
+        self.actions: dict[str, Action] = (
+            {} if path == "off" else {path: "reload", f"{path}-reset": "reset"}
+        )
+        self.waiting = waiting  # threads; their worker must outlast them
 
-def answer(
-    action: Action,
-    method: str,
-    query: str,
-    headers: Mapping[str, str],
-    origin: Origin | None,
-) -> tuple[HTTPStatus, list[tuple[str, str]], bytes]:
-    """Answer a control route. `origin` is the real peer; header names are in lower case."""
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    bearer = token.strip() if scheme.lower() == "bearer" else None
-    caller = Caller(bearer, origin, _is_direct(headers))
-    wait = is_on(dict(parse_qsl(query, keep_blank_values=True)).get("wait"))
-    if method not in ("GET", "POST"):
-        steered = Steered(405, {"error": "use GET or POST"})
-    elif len(waiting) >= MAX_WAITING:
-        steered = Steered(429, {"error": "too many control requests are waiting; try again"})
-    else:
-        waiting.add(threading.get_ident())
+    def answer(
+        self,
+        action: Action,
+        method: str,
+        query: str,
+        headers: Mapping[str, str],
+        origin: Origin | None,
+    ) -> tuple[HTTPStatus, list[tuple[str, str]], bytes]:
+        """`origin` is the real peer; header names are in lower case."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        bearer = token.strip() if scheme.lower() == "bearer" else None
+        caller = Caller(bearer, origin, _is_direct(headers))
+        wait = is_on(dict(parse_qsl(query, keep_blank_values=True)).get("wait"))
+        steered = self._pass_on(method, Steer(action, wait, caller))
+        body = json.dumps(steered.body).encode() + b"\n"
+        response_headers = [
+            ("content-type", "application/json"),
+            ("content-length", str(len(body))),
+            ("cache-control", "no-store"),
+            ("allow", "GET, POST"),
+        ]
+        return HTTPStatus(steered.status), response_headers, body
+
+    def _pass_on(self, method: str, steer: Steer) -> Steered:
+        if method not in ("GET", "POST"):
+            return Steered(405, {"error": "use GET or POST"})
+        if len(self.waiting) >= MAX_WAITING:
+            return Steered(429, {"error": "too many control requests are waiting; try again"})
+        self.waiting.add(threading.get_ident())
         try:
-            steered = _ask(Steer(action, wait, caller))
+            return _ask(steer)
         except NotRunning as error:
-            steered = Steered(503, {"error": str(error)})
+            return Steered(503, {"error": str(error)})
         finally:
-            waiting.discard(threading.get_ident())
-    body = json.dumps(steered.body).encode() + b"\n"
-    response_headers = [
-        ("content-type", "application/json"),
-        ("content-length", str(len(body))),
-        ("cache-control", "no-store"),
-        ("allow", "GET, POST"),
-    ]
-    return HTTPStatus(steered.status), response_headers, body
+            self.waiting.discard(threading.get_ident())
+
+
+def routes(settings: Settings) -> dict[str, Action]:
+    return ControlRoutes(settings).actions
+
+
+answer = ControlRoutes(Settings()).answer
 
 
 def _ask(steer: Steer) -> Steered:
-    with closing(Channel(context.dial(), to_steerer)) as channel:
-        try:
-            channel.send(steer, deadline=time.monotonic() + _ANSWER_TIMEOUT)
-            steered: Steered = channel.receive(math.inf if steer.wait else _ANSWER_TIMEOUT)[0]
-        except (OSError, EOFError):
-            raise NotRunning("the cluster's master does not answer") from None
+    steered: Steered = context.ask(steer, to_steerer, is_patient=steer.wait)
     if steered.status == HTTPStatus.SERVICE_UNAVAILABLE:
         raise NotRunning(steered.body["error"])
     return steered

@@ -106,7 +106,7 @@ class Lifecycle:
         cache.enter_worker()
         self.engine = self._make_engine()
         self.engine.start()
-        context.mark_started()
+        context.has_started = True
         logs.route(self._settings)
         signals.take_over(self._terminate)
         signal.signal(process.INTERRUPT_SIGNAL, self._cut)
@@ -252,7 +252,7 @@ class Lifecycle:
     def _begin_drain(self, grace: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + grace)
         if not self._announcer:
-            context.mark_draining()
+            context.is_draining = True
             self._running_at_drain = self.engine.running()
             self._announcer = native.Thread(self.engine.announce_drain)
 

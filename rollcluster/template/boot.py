@@ -77,7 +77,8 @@ class Boot:
         self._is_in_loop = order.in_loop
         signal.signal(process.QUIT_HOOK_SIGNAL, lambda *_: None)
         atexit.register(self._flush)  # now, so that it comes after all the app's handlers
-        context.begin_import(order.generation, order.release, channel)
+        context.role, context.channel = Role.IMPORTING, channel
+        context.generation, context.release = order.generation, order.release
         context.after_fork(lambda: self._channel.close())
         # On its first run, a script must not overwrite what the fleet's other hosts have saved.
         if not (order.launch.is_program and order.generation == 1 and order.fixed.cluster):
@@ -123,7 +124,7 @@ class Boot:
         if self._gc_threshold:
             gc.set_threshold(IMPORT_GC_THRESHOLD)
         if launch.is_program:
-            context.expect_start(lambda app, given: self._work(app, self._configure(given)))
+            context.on_start = lambda app, given: self._work(app, self._configure(given))
             program.run_until_start(launch, kept)
         self._work(program.import_app(launch, settings, in_loop=self._is_in_loop), settings)
 
@@ -212,7 +213,8 @@ class Boot:
         self._channel.send(messages.Started(os.getpid()))  # the master may signal from now on
         self._holdings = Holdings()
         self._is_in_loop = order.in_loop
-        context.begin_import(order.generation, self._order.release, self._channel)
+        context.role, context.channel = Role.IMPORTING, self._channel
+        context.generation = order.generation
         process.set_title(cluster, f"importing g{order.generation}")
         import_from_kept(order.kept)
         if self._hooks:
@@ -229,7 +231,7 @@ class Boot:
             ending.leave(0, time.monotonic())
         activity_file, queue, listeners = fds[0], fds[1:4], fds[4:]
         self._holdings.ignore(listeners)
-        context.become_worker(assignment.pool, assignment.index, self._channel)
+        context.role, context.pool, context.slot = Role.WORKER, assignment.pool, assignment.index
         role = "worker" if assignment.pool == WEB else assignment.pool
         process.set_title(self._order.cluster, f"{role} {assignment.index} g{context.generation}")
         return WorkerSetup(
