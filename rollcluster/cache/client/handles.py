@@ -41,7 +41,7 @@ class MasterHandles:
             raise unreachable("this process is out of file descriptors")
         queue, versions, self._data_file, self._lifeline = files
         self.id = welcome.master
-        self.owner = welcome.writer
+        self.owner = welcome.owner
         with queue, versions:
             kind = socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK
             self.queue = socket.socket(socket.AF_UNIX, kind, fileno=os.dup(queue.fileno()))

@@ -13,7 +13,6 @@ from typing import Any
 from rollcluster.cache.client.link import Link
 from rollcluster.cache.client.private_table import PrivateTable
 from rollcluster.cache.client.watchers import Watcher, Watchers
-from rollcluster.cache.listing import list_in_parts
 from rollcluster.cache.locks import Caller, Locks
 from rollcluster.cache.state import CacheChange, CacheState, NotYet
 from rollcluster.settings import Settings
@@ -41,12 +40,11 @@ class PrivateLink(Link):
         return _DEFAULTS.cache_timeout
 
     def all_entries(self) -> list[tuple[str, wire.Key, wire.Entry]]:
-        table = self._state.table
         with self._deciding:
             return [
-                (store, table.key(record), table.read(record))
+                (store, key, entry)
                 for store in self._state.stores
-                for record in table.scan(store)
+                for key, entry in self._state.entries(store)
             ]
 
     def ask(self, request: wire.Question) -> Any:
@@ -58,8 +56,8 @@ class PrivateLink(Link):
             if isinstance(request, wire.Write):
                 return self._decide(request)
             if isinstance(request, wire.ListEntries):
-                parts = list_in_parts(self._state, request, 0, time.monotonic)
-                return {key: value for part in parts for key, value in part.entries.items()}
+                entries, now = self._state.entries(request.store), time.monotonic()
+                return {key: wire.live(entry, now) for key, entry in entries}
             if isinstance(request, wire.PublishMessage):
                 self._watchers.tell(wire.Published(request.topic, request.value, os.getpid()))
                 return None

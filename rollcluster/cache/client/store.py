@@ -279,7 +279,7 @@ def _key_to_read(id: Id) -> Key:
 
 
 def _entry(data: Any, ttl: Lifetime) -> Entry:
-    return to_value(data) if ttl is None else entry_of(to_value(data), to_expiry(ttl))
+    return entry_of(to_value(data), to_expiry(ttl))
 
 
 def _live(found: Found) -> Entry | None:
