@@ -8,12 +8,9 @@ import argparse
 import os
 import sys
 from importlib import import_module
+from typing import NoReturn
 
 from rollcluster.errors import ConfigError, RollclusterError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import NoReturn
 
 # A command is the function of that name in its module.
 COMMANDS = {
@@ -40,7 +37,7 @@ COMMANDS = {
 
 
 class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> "NoReturn":
+    def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}; see `{self.prog} --help`")
 
 
@@ -65,7 +62,7 @@ def _run(words: list[str]) -> None:
     getattr(import_module(f"{__name__}.{module}"), name)(parser, words[1:])
 
 
-def _overview(words: list[str]) -> "NoReturn":
+def _overview(words: list[str]) -> NoReturn:
     from importlib.metadata import version
 
     parser = Parser(prog="rollcluster", description="A process cluster for WSGI and ASGI apps.")

@@ -1,15 +1,16 @@
 """Talks to a running cluster's control socket."""
 
+import json
 import os
+import socket
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
-from rollcluster.common import control_socket, discovery
+from rollcluster.common import discovery
 from rollcluster.errors import NotRunning, RollclusterError
 from rollcluster.logs.line import printable
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+Json = dict[str, Any]
 
 TIMEOUT = 30
 
@@ -33,49 +34,40 @@ class Client:
             path, self._pid = record["socket"], record["pid"]
         self.path: str = path
 
-    def get(self, path: str, timeout: float = TIMEOUT) -> "Any":
-        return self._request("GET", path, None, timeout)
+    def get(self, target: str, timeout: float = TIMEOUT) -> Any:
+        return self._request("GET", target, None, timeout)
 
-    def post(self, path: str, body: object = None, timeout: float = TIMEOUT) -> "Any":
-        return self._request("POST", path, body, timeout)
+    def post(self, target: str, body: object = None, timeout: float = TIMEOUT) -> Any:
+        return self._request("POST", target, body, timeout)
 
-    def is_listening(self) -> bool:
-        try:
-            control_socket.connect(self.path, TIMEOUT).close()
-        except (ConnectionRefusedError, FileNotFoundError):
-            return self._follow_master()
-        except BlockingIOError:  # it is frozen, and its queue is full
-            pass
-        return True
-
-    def _follow_master(self) -> bool:
-        """Find it again, if its socket has been removed, or a restart has changed its name."""
-        if self._pid is None:
-            return False
-        for record in discovery.running():
-            if record["pid"] == self._pid and record["socket"] != self.path:
-                self.path = record["socket"]
-                return True
-        return False
-
-    def _request(self, method: str, path: str, body: object, timeout: float) -> "Any":
-        try:
-            sock = control_socket.connect(self.path, timeout)
-        except OSError as error:
-            if self._follow_master():
-                return self._request(method, path, body, timeout)
-            remedy = "check the path, and that you are in its control_group"
-            raise NotRunning(f"cannot reach {self.path}: {error.strerror}; {remedy}") from None
-        with sock:
+    def _request(self, method: str, target: str, body: object, timeout: float) -> Any:
+        # HTTP/1.0, so the answer is simply all that comes; http.client takes 25 ms to import.
+        content = json.dumps(body)
+        request = f"{method} {target} HTTP/1.0\r\nContent-Length: {len(content)}\r\n\r\n{content}"
+        with socket.socket(socket.AF_UNIX) as sock, sock.makefile("rb") as stream:
+            sock.settimeout(timeout)
+            self._connect(sock)
             try:
-                status, answer = control_socket.exchange(sock, method, path, body)
+                sock.sendall(request.encode())
+                head, _, payload = stream.read().partition(b"\r\n\r\n")
+                status, answer = int(head.split()[1]), json.loads(payload)
             except TimeoutError:
                 raise NotRunning(
                     f"the master did not answer in {timeout:g}s; see whether it is frozen"
                 ) from None
-            except OSError:
+            except (OSError, IndexError, ValueError):
                 raise NotRunning("the master did not answer; see its log") from None
         if status >= 400 and "error" in answer:
             lines = answer["error"], answer.get("traceback", "")
             raise RollclusterError(printable("\n".join(lines).strip()))
         return answer
+
+    def _connect(self, sock: socket.socket) -> None:
+        if self._pid and not os.path.exists(self.path):  # a restart may have changed its name
+            for record in discovery.search(lambda record: record["pid"] == self._pid):
+                self.path = record["socket"]
+        try:
+            sock.connect(self.path)
+        except OSError as error:
+            remedy = "check the path, and that you are in its control_group"
+            raise NotRunning(f"cannot reach {self.path}: {error.strerror}; {remedy}") from None

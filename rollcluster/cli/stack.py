@@ -5,8 +5,7 @@ import re
 from argparse import ArgumentParser
 from urllib.parse import quote
 
-from rollcluster.cli.client import Client, add_address
-from rollcluster.cli.status import Json
+from rollcluster.cli.client import Client, Json, add_address
 from rollcluster.cli.text import counted, duration, indented, one_line, paragraphs
 
 _FROZEN = "It gave no stack: it is stopped, frozen or inside a system call that takes no signal."

@@ -6,7 +6,7 @@ import sys
 import time
 from argparse import ArgumentParser
 
-from rollcluster.cli.client import Client, add_address
+from rollcluster.cli.client import Client, Json, add_address
 from rollcluster.cli.text import (
     age,
     clock,
@@ -18,12 +18,6 @@ from rollcluster.cli.text import (
     services_table,
     table,
 )
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-Json = dict[str, "Any"]
 
 SHORT_OF_WORKERS = 4  # the exit code
 _ROWS = 5  # of each history
@@ -117,7 +111,7 @@ def _short_name(release: Json | None) -> str:
     return re.sub(r"^([0-9a-f]{12})[0-9a-f]{28,}", r"\1", name)
 
 
-def _worker(worker: Json) -> dict[str, object]:
+def _worker(worker: Json) -> Json:
     is_importing = worker["pool"] == "importing"  # it has no slot yet
     is_web = worker["pool"] == "web" or is_importing
     return {

@@ -4,15 +4,13 @@ import json
 import sys
 import time
 from argparse import ArgumentParser, Namespace
+from typing import Any
 from urllib.parse import quote
 
 from rollcluster.cli.client import TIMEOUT, Client, add_address
+from rollcluster.common.control_socket import is_listening
 from rollcluster.errors import AppError, NotRunning, RollclusterError
 from rollcluster.logs.line import printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 _POLL = 0.02
 _LONG_POLL = 10
@@ -47,7 +45,7 @@ def stop(parser: ArgumentParser, words: list[str]) -> None:
     client = Client(parser.parse_args(words))
     patience = client.post("/stop").get("within", 0) + 2 * TIMEOUT
     deadline = time.monotonic() + patience
-    while client.is_listening():
+    while is_listening(client.path):
         if time.monotonic() > deadline:
             raise RollclusterError(f"the master still runs after {patience:.0f}s; see its log")
         time.sleep(_POLL)
@@ -127,7 +125,7 @@ def _roll(kind: str, options: Namespace) -> None:
         say(f"{kind} complete in {rollout['seconds']:.2f}s" + (f": {revision}" if revision else ""))
 
 
-def _get_across_restart(client: Client, path: str) -> "Any":
+def _get_across_restart(client: Client, path: str) -> Any:
     """A master that is being replaced may cut a connection, and the next one may move."""
     try:
         return client.get(path)

@@ -3,12 +3,9 @@
 import json
 import time
 
+from rollcluster.cli.client import Json
 from rollcluster.errors import ConfigError
 from rollcluster.logs.line import printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 
 def parse_json(text: str | bytes) -> object:
@@ -18,7 +15,7 @@ def parse_json(text: str | bytes) -> object:
         raise ConfigError(f"""not JSON ({error}); text needs quotes, as in '"text"'""") from None
 
 
-def services_table(services: "dict[str, Any]") -> str:
+def services_table(services: Json) -> str:
     return table(
         [
             {
@@ -34,14 +31,14 @@ def services_table(services: "dict[str, Any]") -> str:
     )
 
 
-def _indices(indices: "dict[str, Any]") -> str:
+def _indices(indices: Json) -> str:
     return " ".join(
         f"{name}={index['value']:g}{'!' if index['enforced'] else ''}"
         for name, index in indices.items()
     )
 
 
-def table(rows: "list[dict[str, object]]") -> str:
+def table(rows: list[Json]) -> str:
     if not rows:
         return ""
     lines = [[name.upper() for name in rows[0]]]

@@ -4,9 +4,9 @@ import json
 import sys
 from argparse import ArgumentParser
 
-from rollcluster.cli.client import Client, add_address
+from rollcluster.cli.client import Client, Json, add_address
 from rollcluster.cli.screen import PATIENCE, watch
-from rollcluster.cli.status import Json, headline, worker_state
+from rollcluster.cli.status import headline, worker_state
 from rollcluster.cli.text import counted, duration, paragraphs, table
 
 _RATE_SECONDS = 10  # as for the percentiles

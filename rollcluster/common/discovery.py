@@ -1,23 +1,21 @@
 """Where running clusters can be found: a record and a control socket each, in a private directory.
 
-A master puts those files back if they are removed. For when it cannot, or has not yet, it also
-answers on a socket in Linux's abstract namespace, which the kernel lists.
-
 Commands import this on every run, so it keeps to cheap modules.
 """
 
-import fcntl
 import json
 import os
 import stat
-import zlib
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TypedDict
 
-from rollcluster.common import control_socket
+from rollcluster.common.control_socket import is_listening
 from rollcluster.errors import ConfigError, NotRunning
 
 _DEFAULT_PREFIX = "/tmp/rollcluster-"
-_ANSWER_TIMEOUT = 2
+_RESTORE_WAIT = 0.5  # two of a master's ticks
 
 
 class Record(TypedDict):
@@ -60,42 +58,37 @@ def as_typed(directory: str, pwd: str) -> str:
     return os.path.normpath(pwd) if is_same else directory
 
 
-def abstract_prefix() -> str:
-    """How the names of the abstract control sockets begin, for the clusters of `home`."""
-    return f"rollcluster-control-{zlib.crc32(os.fsencode(home())):08x}-"
-
-
-def running() -> list[Record]:
-    records = _from_files()
-    known = {record["pid"] for record in records}
-    return records + _from_abstract_sockets(known)
-
-
 def find(name: str | None = None) -> Record:
     """The cluster of that name, or else the one that was started in this directory."""
-    directory = "" if name else typed_directory()
-    matches = _matches(records := _from_files(), name, directory)
-    if not matches:
-        matches = _matches(records := running(), name, directory)
+    if name:
+        matches = search(lambda record: name in (record["name"], record["name"].partition("@")[0]))
+        wanted = f"named {name!r}"
+    else:
+        here = typed_directory()
+        matches = search(
+            lambda record: record["directory"] == here,
+            lambda record: _is_same(record["directory"], here),
+            lambda record: any(_is_same(earlier, here) for earlier in record["served"]),
+        )
+        wanted = f"started in {here}"
     if len(matches) == 1:
         return matches[0]
-    amount = "several clusters" if matches else "no cluster"
-    problem = f"{amount} named {name!r}" if name else f"{amount} started in {directory}"
-    if not records:
-        raise NotRunning(f"found {problem}, and none is running; start one with `rollcluster run`")
+    problem = f"found {'several clusters' if matches else 'no cluster'} {wanted}"
+    if not (records := _running()):
+        raise NotRunning(f"{problem}, and none is running; start one with `rollcluster run`")
     listing = "".join(f"\n  {r['name']}  (pid {r['pid']}, in {r['directory']})" for r in records)
-    raise NotRunning(f"found {problem}; name one of those running:{listing}")
+    raise NotRunning(f"{problem}; name one of those running:{listing}")
 
 
-def _matches(records: list[Record], name: str | None, directory: str) -> list[Record]:
-    """The closest kind of match that there is."""
-    if name:
-        return [r for r in records if name in (r["name"], r["name"].partition("@")[0])]
-    return (
-        [r for r in records if r["directory"] == directory]
-        or [r for r in records if _is_same(r["directory"], directory)]
-        or [r for r in records if any(_is_same(old, directory) for old in r.get("served", ()))]
-    )
+def search(*tests: Callable[[Record], bool]) -> list[Record]:
+    """The running clusters that pass the first test that any passes."""
+    for pause in 0, _RESTORE_WAIT:  # for a master to put back what a cleaner of /tmp has removed
+        time.sleep(pause)
+        records = _running()
+        for test in tests:
+            if matches := [record for record in records if test(record)]:
+                return matches
+    return []
 
 
 def _is_same(one: str, other: str) -> bool:
@@ -105,31 +98,9 @@ def _is_same(one: str, other: str) -> bool:
         return False
 
 
-def _from_files() -> list[Record]:
+def _running() -> list[Record]:
     paths = [os.path.join(each, name) for each in _homes() for name in sorted(os.listdir(each))]
-    records = [_read(path) for path in paths if path.endswith(".json")]
-    return [record for record in records if record and os.path.exists(record["socket"])]
-
-
-def _from_abstract_sockets(known_pids: set[int]) -> list[Record]:
-    """This user's masters whose files are missing, as they say who they are themselves."""
-    marker = f" @{abstract_prefix()}"
-    try:
-        with open("/proc/net/unix", errors="replace") as table:
-            paths = {line.split()[-1] for line in table if marker in line}
-    except OSError:
-        return []
-    records = []
-    for path in sorted(paths):
-        try:
-            with control_socket.connect(path, _ANSWER_TIMEOUT) as sock:
-                if control_socket.credentials(sock)[0] not in known_pids:
-                    record: Record = control_socket.exchange(sock, "GET", "/record", None)[1]
-                    record["socket"] = path
-                    records.append(record)
-        except OSError:
-            continue
-    return records
+    return [record for path in paths if path.endswith(".json") and (record := _read(path))]
 
 
 def _homes() -> list[str]:
@@ -155,14 +126,10 @@ def _is_private(path: str, uid: int) -> bool:
 
 
 def _read(path: str) -> Record | None:
-    """A master locks its record for life, so one that we can lock is stale."""
-    try:
-        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                record: Record = json.loads(file.read(65536))
-                return record
-    except (OSError, ValueError):
-        pass
+    """A master that was killed leaves its files, but nothing listens on its socket."""
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # root reads other users' directories
+    with suppress(OSError, ValueError), open(os.open(path, flags), "rb") as file:
+        record: Record = json.loads(file.read(65536))
+        if is_listening(path.removesuffix(".json") + ".sock"):
+            return record
     return None

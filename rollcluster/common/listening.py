@@ -1,17 +1,23 @@
-"""Opens listening sockets."""
+"""Opens and inspects listening sockets."""
 
 import errno
 import os
+import select
 import socket
 import stat
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from rollcluster.common.addresses import join_address, split_address
+from rollcluster.common.control_socket import is_listening
 from rollcluster.common.process import group_id, owner_ids
 from rollcluster.errors import ConfigError
 from rollcluster.settings import Settings
+from rollcluster.wire.channel import wait_for
+
+_TCP_INFO = struct.Struct("24xI")  # on a listener, tcpi_unacked is the length of its queue
 
 
 def listen_for_app(address: str, settings: Settings, cleanup: ExitStack) -> socket.socket:
@@ -116,8 +122,20 @@ def url(listener: socket.socket, secure: bool = False) -> str:
     return f"{'https' if secure else 'http'}://{join_address(*name[:2])}"
 
 
+def waiting_at(listener: socket.socket) -> int:
+    """How many connections wait to be accepted."""
+    if listener.family == socket.AF_UNIX:  # it only tells whether there is one
+        return 1 if wait_for(listener.fileno(), select.POLLIN, 0) else 0
+    info = listener.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    return int(_TCP_INFO.unpack(info)[0])
+
+
+def unix_path(address: str) -> str:
+    return os.path.abspath(address.removeprefix("unix:").removeprefix("//"))
+
+
 def _bind_unix(address: str, cleanup: ExitStack) -> socket.socket:
-    path = os.path.abspath(address.removeprefix("unix:").removeprefix("//"))
+    path = unix_path(address)
     _remove_if_stale(path)
     sock = cleanup.enter_context(socket.socket(socket.AF_UNIX))
     sock.bind(path)
@@ -130,10 +148,8 @@ def _remove_if_stale(path: str) -> None:
         return
     if not stat.S_ISSOCK(os.lstat(path).st_mode):
         raise ConfigError(f"{path} exists and is not a socket; move it, or choose another path")
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        if probe.connect_ex(path) != errno.ECONNREFUSED:
-            raise OSError(errno.EADDRINUSE, "")
+    if is_listening(path):
+        raise OSError(errno.EADDRINUSE, "")
     os.unlink(path)
 
 

@@ -35,7 +35,8 @@ MASTERS_SIGNALS = (
 )
 _FIRST_REAL_TIME: int = getattr(signal, "SIGRTMIN", 0)  # a Mac has none, and runs no cluster
 STACK_SIGNAL = _FIRST_REAL_TIME + 7  # dump all stacks and die
-INTERRUPT_SIGNAL = _FIRST_REAL_TIME + 8  # end a function that does not watch for the drain
+# End a function that does not watch for the drain. Off Linux it must still be a harmless signal.
+INTERRUPT_SIGNAL = _FIRST_REAL_TIME + 8 if IS_LINUX else signal.SIGURG
 DUMP_SIGNAL = _FIRST_REAL_TIME + 9  # dump all stacks and go on
 TIMEOUT_SIGNAL = _FIRST_REAL_TIME + 10  # raise in a request that has passed `timeout`
 QUIT_HOOK_SIGNAL = _FIRST_REAL_TIME + 11  # run gunicorn's `worker_int`, if there is one

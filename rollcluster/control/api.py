@@ -2,11 +2,8 @@
 
 import asyncio
 import base64
-import binascii
 import logging
-import re
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
@@ -15,14 +12,15 @@ import msgspec
 from rollcluster.control import dashboard
 from rollcluster.control.http import CLIENT_FAULTS, Request, Response
 from rollcluster.control.service import status_of
-from rollcluster.control.status import read_status
+from rollcluster.control.status import read_stacks, read_status
 from rollcluster.errors import ConfigError, NotRunning, RollclusterError
 from rollcluster.master.history import History, RolloutRecord
 from rollcluster.master.parts import Master
+from rollcluster.master.processes.monitor import SHUTDOWN_ALLOWANCE
 from rollcluster.settings import Deadline
 from rollcluster.tasks.faults import timed_out
 from rollcluster.tasks.server.dispatch import Job
-from rollcluster.wire.messages import is_on
+from rollcluster.wire.messages import WEB, is_on
 from rollcluster.wire.tasks import Fault, Part, Submit
 
 if TYPE_CHECKING:
@@ -30,11 +28,15 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("rollcluster")
 
+_Kind = Literal["reload", "rollback", "restart"]
+
+_OK = Response(b"ok\n")
 _PROBES = ("/live", "/ready")
 _READ_ONLY = (
     *dashboard.FILES,
     *("/status", "/traffic", "/metrics", "/hashring/nodes", "/hashring/nodes/get"),
 )
+_POST_ONLY = ("rollback", "restart", "scale", "services", "tasks", "stop")
 _FAULT_STATUS = {
     "UnknownTask": 404,
     "PayloadTooLarge": 413,
@@ -65,29 +67,8 @@ class ControlApi:
 
     def __init__(self, master: Master) -> None:
         self._master = master
-        self._service = master.service
         self._beginning = asyncio.Lock()
         self._closing: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        # The methods, the path, and a handler that takes the path's groups.
-        self._routes: list[tuple[str, str, Callable[..., Awaitable[Response]]]] = [
-            ("GET", "/live", self._live),
-            ("GET", "/ready", self._ready),
-            ("GET", "/metrics", self._metrics),
-            ("GET", "/status", self._status),
-            ("GET", "/traffic", self._traffic),
-            ("GET", "/stacks", self._stacks),
-            ("GET", "/token", self._token),
-            ("GET", "/record", self._record),
-            ("GET", "/hashring/.*", self._ring),
-            ("GET", "/rollouts/([0-9]{1,18})", self._rollout),
-            ("GET POST", "/(reload)", self._roll),
-            ("GET POST", "/reload-reset", self._reset),
-            ("POST", "/(rollback|restart)", self._roll),
-            ("POST", "/scale", self._scale),
-            ("POST", "/services/([^/]+)/(start|stop)", self._switch_service),
-            ("POST", "/tasks/([^/]+)", self._call_task),
-            ("POST", "/stop", self._stop),
-        ]
 
     async def guarded(self, request: Request) -> Response:
         """Browsers log in by Basic authentication, with the token as the password."""
@@ -95,7 +76,8 @@ class ControlApi:
         is_browser, is_our_page = scheme.lower() == "basic", "x-rollcluster" in request.headers
         if request.path in _PROBES:
             return await self.trusting(request)
-        if not self._service.is_token(_password(offered) if is_browser else offered.strip()):
+        token = _password(offered) if is_browser else offered.strip()
+        if not self._master.access.is_token(token, self._master.releases.settings):
             refusal = _error("this needs the token; `rollcluster token` prints it", 401)
             if is_our_page:  # or the browser would prompt at every poll
                 return refusal
@@ -118,60 +100,63 @@ class ControlApi:
             log.exception("the control API failed")
             return _error(f"the master failed with {type(error).__name__}; see its log", 500)
 
-    async def _route(self, request: Request) -> Response:
-        if file := dashboard.FILES.get(request.path):
-            return file
-        for methods, pattern, handle in self._routes:
-            if match := re.fullmatch(pattern, request.path):
-                if request.method.replace("HEAD", "GET") in methods.split():
-                    return await handle(request, *match.groups())
-                allowed = {"allow": ", ".join(methods.split())}
-                return Response(b"Method Not Allowed", 405, headers=allowed)
-        return Response(b"Not Found", 404)
-
     def end_waits(self) -> None:
         """Those who wait for a rollout get its present state, and can ask the next master."""
         self._closing.set_result(None)
 
-    # Looking
+    async def _route(self, request: Request) -> Response:
+        master, method = self._master, request.method.replace("HEAD", "GET")
+        if file := dashboard.FILES.get(request.path):
+            return file
+        match method, *request.path.split("/")[1:]:
+            case "GET", "live":
+                return _OK
+            case "GET", "ready":
+                return _OK if master.health.is_ready else Response(b"not ready\n", 503)
+            case "GET", "metrics":
+                from rollcluster.control import metrics  # 2 MB, which most masters never need
 
-    async def _live(self, _: Request) -> Response:
-        return _probe(True)
-
-    async def _ready(self, _: Request) -> Response:
-        return _probe(self._master.health.is_ready)
-
-    async def _metrics(self, _: Request) -> Response:
-        from rollcluster.control import metrics  # 2 MB, which most masters never need
-
-        text = metrics.render(await read_status(self._master))
-        return Response(text, media_type=metrics.CONTENT_TYPE)
-
-    async def _status(self, request: Request) -> Response:
-        with_memory = _is_set(request, "memory", default="1")
-        return Response.json(await read_status(self._master, with_memory=with_memory))
-
-    async def _traffic(self, _: Request) -> Response:
-        return Response.json(list(self._master.statistics.traffic))
-
-    async def _stacks(self, request: Request) -> Response:
-        return Response.json(await self._service.stacks(request.query.get("worker")))
-
-    async def _token(self, _: Request) -> Response:
-        return Response.json({"token": self._service.token()})
-
-    async def _record(self, _: Request) -> Response:
-        return Response.json(self._master.resources.registration.describe())
-
-    async def _ring(self, request: Request) -> Response:
-        status, body = self._master.directory.ring.answer(request.path, request.query_string)
-        return Response(body, status.value, "application/json")
+                text = metrics.render(await read_status(master))
+                return Response(text, media_type=metrics.CONTENT_TYPE)
+            case "GET", "status":
+                with_memory = is_on(request.query.get("memory", "1"))
+                return Response.json(await read_status(master, with_memory=with_memory))
+            case "GET", "traffic":
+                return Response.json(list(master.statistics.traffic))
+            case "GET", "stacks":
+                return Response.json(await read_stacks(master, request.query.get("worker")))
+            case "GET", "token":
+                return Response.json({"token": master.access.token(master.releases.settings)})
+            case "GET", "hashring", *_:
+                status, body = master.directory.ring.answer(request.path, request.query_string)
+                return Response(body, status.value, "application/json")
+            case "GET", "rollouts", generation if generation.isdecimal() and len(generation) < 19:
+                return await self._rollout(request, int(generation))
+            case "GET" | "POST", "reload":
+                return await self._roll(request, "reload")
+            case "POST", "rollback":
+                return await self._roll(request, "rollback")
+            case "POST", "restart":
+                return await self._roll(request, "restart")
+            case "GET" | "POST", "reload-reset":
+                return await self._reset(request)
+            case "POST", "scale":
+                wanted = msgspec.json.decode(await request.body(), type=ScaleBody)
+                master.supervisor.scale(WEB, wanted.workers)
+                return Response.json(wanted, 202)
+            case "POST", "services", name, "start" | "stop" as verb:
+                return await self._switch_service(request, name, on=verb == "start")
+            case "POST", "tasks", task:
+                return await self._call_task(request, task)
+            case "POST", "stop":
+                return self._stop()
+            case _, name, *_ if name in _POST_ONLY and method != "POST":
+                return _error("this route takes POST", 405)._replace(headers={"allow": "POST"})
+        return _error(f"the control API has no route {method} {request.path}", 404)
 
     # Rollouts
 
-    async def _roll(
-        self, request: Request, kind: Literal["reload", "rollback", "restart"]
-    ) -> Response:
+    async def _roll(self, request: Request, kind: _Kind) -> Response:
         if kind == "restart" and (_is_set(request, "all") or _is_set(request, "wait")):
             raise ConfigError(
                 "a restart is for one host, and ends this connection; "
@@ -186,26 +171,25 @@ class ControlApi:
                     history.remember(once, record)
         if _is_set(request, "wait"):
             await self._wait(record, RolloutQuery())
-        return Response.json(record.describe(), status_of(record))
+        return Response.json(record.status, status_of(record))
 
-    async def _begin(
-        self, kind: Literal["reload", "rollback", "restart"], request: Request
-    ) -> RolloutRecord:
+    async def _begin(self, kind: _Kind, request: Request) -> RolloutRecord:
         if kind == "restart":
-            return self._service.restart()
+            return self._master.service.restart()
+        supervisor = self._master.supervisor
         to = request.query.get("to") if kind == "rollback" else None
         if _is_set(request, "all"):
             return await self._require_fleet().roll_all(kind, to)
-        return self._service.reload() if kind == "reload" else await self._service.rollback(to)
+        return supervisor.reload() if kind == "reload" else await supervisor.rollback(to)
 
-    async def _rollout(self, request: Request, generation: str) -> Response:
-        record = self._history_for(request).get(int(generation))
+    async def _rollout(self, request: Request, generation: int) -> Response:
+        record = self._history_for(request).get(generation)
         if record is None:
             return _error("there is no record of that rollout", 404)
         query = msgspec.convert(request.query, RolloutQuery, strict=False)
         if query.after is not None:
             await self._wait(record, query)
-        return Response.json(record.describe())
+        return Response.json(record.status)
 
     async def _wait(self, record: RolloutRecord, query: RolloutQuery) -> None:
         waiting = asyncio.ensure_future(record.wait(beyond_step=query.after))
@@ -217,10 +201,9 @@ class ControlApi:
 
     async def _reset(self, request: Request) -> Response:
         if _is_set(request, "all"):
-            return Response.json(
-                {"state": "reset", "hosts": await self._require_fleet().reset_all()}
-            )
-        self._service.reset()
+            hosts = await self._require_fleet().reset_all()
+            return Response.json({"state": "reset", "hosts": hosts})
+        self._master.service.reset()
         return Response.json({"state": "reset"})
 
     def _history_for(self, request: Request) -> History:
@@ -233,19 +216,16 @@ class ControlApi:
 
     # Pools and tasks
 
-    async def _scale(self, request: Request) -> Response:
-        wanted = msgspec.json.decode(await request.body(), type=ScaleBody)
-        self._service.scale(wanted.workers)
-        return Response.json({"workers": wanted.workers}, 202)
+    def _stop(self) -> Response:
+        shutdown, settings = self._master.shutdown, self._master.releases.settings
+        shutdown.request()
+        within = shutdown.delay_left + settings.graceful_timeout + 2 * SHUTDOWN_ALLOWANCE
+        return Response.json({"state": "stopping", "within": within}, 202)
 
-    async def _stop(self, _: Request) -> Response:
-        return Response.json({"state": "stopping", "within": self._service.stop()}, 202)
-
-    async def _switch_service(self, request: Request, name: str, verb: str) -> Response:
-        on = verb == "start"
+    async def _switch_service(self, request: Request, name: str, *, on: bool) -> Response:
         if _is_set(request, "all"):
             return Response.json(await self._require_fleet().switch_service(name, on))
-        self._service.switch_service(name, on)
+        self._master.supervisor.switch_service(name, on)
         return Response.json({"state": "starting" if on else "stopping"}, 202)
 
     async def _call_task(self, request: Request, task: str) -> Response:
@@ -276,18 +256,14 @@ class ControlApi:
         return Response.json(body, _FAULT_STATUS[answer.kind])
 
 
-def _is_set(request: Request, flag: str, default: str = "0") -> bool:
-    return is_on(request.query.get(flag, default))
+def _is_set(request: Request, flag: str) -> bool:
+    return is_on(request.query.get(flag))
 
 
 def _password(credentials: str) -> str | None:
-    with suppress(binascii.Error, ValueError):
+    with suppress(ValueError):
         return base64.b64decode(credentials).decode().partition(":")[2]
     return None
-
-
-def _probe(is_well: bool) -> Response:
-    return Response(b"ok\n") if is_well else Response(b"not ready\n", 503)
 
 
 def _error(text: str, status: int) -> Response:

@@ -5,16 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 
 from rollcluster.common.activity import Activity
-from rollcluster.common.listen_queue import waiting_at
-from rollcluster.control.model import (
-    Cause,
-    Crash,
-    HostHealth,
-    Incident,
-    PoolStatus,
-    RequestStatus,
-    State,
-)
+from rollcluster.common.listening import waiting_at
+from rollcluster.control.model import Cause, Crash, HostHealth, Incident, PoolStatus, State
 from rollcluster.master.processes.monitor import Monitor
 from rollcluster.master.processes.releases import Releases
 from rollcluster.master.processes.worker import WorkerProcess
@@ -28,7 +20,6 @@ from rollcluster.wire.messages import WEB
 NOTABLE = 5.0  # seconds after which a start, a silence or a full set of threads is a problem
 SLOW_QUEUE = 1.0
 _ONE_EVENT = 2.0  # crashes or timeouts this close together, as in an OOM kill, are no problem yet
-_REQUESTS_SHOWN = 50
 
 
 class Health:
@@ -211,19 +202,6 @@ class Health:
     def _is_frozen(self, worker: WorkerProcess) -> bool:
         is_silent = self._monitor.silence(worker) > 1
         return is_silent and worker.usage is not None and worker.usage.is_frozen
-
-
-def running_requests(activity: Activity) -> tuple[RequestStatus, ...]:
-    """The oldest, with streams last, so that those never hide a request that hangs."""
-    return tuple(
-        RequestStatus(
-            method=each.method,
-            path=each.path,
-            age=round(max(_age(each.began), 0), 3),
-            is_stream=each.is_stream,
-        )
-        for each in sorted(activity.running, key=lambda each: each.is_stream)[:_REQUESTS_SHOWN]
-    )
 
 
 def _has_all_threads_held(activity: Activity) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote
@@ -115,7 +115,7 @@ async def converse(
     handle: Handler, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
     """The reader's limit bounds the head."""
-    with suppress(*CLIENT_FAULTS, OSError):
+    with closing(writer), suppress(*CLIENT_FAULTS, OSError):
         try:
             while await _answer_one(handle, reader, writer):
                 pass

@@ -179,7 +179,7 @@ class Crash(Struct, frozen=True, kw_only=True):
     has_served: bool = False
 
 
-class RolloutStatus(Struct, frozen=True, kw_only=True):
+class RolloutStatus(Struct, kw_only=True):
     generation: int
     kind: RolloutKind = "reload"
     state: RolloutState

@@ -1,15 +1,12 @@
 """Serves the control API on the master's loop."""
 
 import asyncio
-import os
 import socket
-from contextlib import closing
 from importlib import import_module
 from typing import Self
 from weakref import WeakSet
 
 from rollcluster.common.background import spawn, wait_until
-from rollcluster.common.control_socket import credentials
 from rollcluster.control.api import ControlApi
 from rollcluster.control.http import Handler, Request, Response, converse
 from rollcluster.master.parts import Master
@@ -32,7 +29,6 @@ class ControlServer:
         resources, registration, api = self._resources, self._resources.registration, self._api
         if resources.control_socket or resources.admin:  # now, before an upgrade can replace it
             import_module("rollcluster.control.metrics")
-        await self._listen(registration.abstract_socket, api.trusting, is_for_own_user=True)
         if resources.control_socket:
             await self._listen(resources.control_socket, api.trusting)
         if resources.admin:
@@ -55,9 +51,7 @@ class ControlServer:
         self._servers.pop().close()
         await self._listen(sock, self._api.trusting)
 
-    async def _listen(
-        self, sock: socket.socket, handle: Handler, *, is_for_own_user: bool = False
-    ) -> None:
+    async def _listen(self, sock: socket.socket, handle: Handler) -> None:
         async def answer(request: Request) -> Response:
             self._answering += 1
             try:
@@ -65,16 +59,9 @@ class ControlServer:
             finally:
                 self._answering -= 1
 
-        async def attend(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            with closing(writer):
-                # An abstract socket has no permissions.
-                client = writer.get_extra_info("socket")
-                if not is_for_own_user or credentials(client)[1] == os.geteuid():
-                    await converse(answer, reader, writer)
-
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             self._clients.add(writer)
-            spawn(attend(reader, writer))
+            spawn(converse(answer, reader, writer))
 
         # A copy, so that `rollcluster stop` sees the socket live until the master's last moment.
         server = await asyncio.start_server(accept, sock=sock.dup(), backlog=socket.SOMAXCONN)

@@ -1,27 +1,24 @@
 """What can be asked of a cluster, be it by a command, the app, or another host."""
 
-import asyncio
 from typing import Any
 
 import msgspec
 
 from rollcluster.common.background import spawn
 from rollcluster.control.access import Access
-from rollcluster.control.health import Health, running_requests
-from rollcluster.control.model import HostHealth, WorkerStacks
-from rollcluster.errors import ConfigError, NotRunning
+from rollcluster.control.health import Health
+from rollcluster.control.model import HostHealth
+from rollcluster.errors import NotRunning
 from rollcluster.master.history import RolloutRecord
 from rollcluster.master.ipc import Handlers
-from rollcluster.master.processes.monitor import SHUTDOWN_ALLOWANCE
 from rollcluster.master.processes.releases import Releases
 from rollcluster.master.processes.supervisor import Supervisor
-from rollcluster.master.processes.worker import WorkerProcess
 from rollcluster.master.processes.workers import Workers
 from rollcluster.master.restart.preparation import Restart
 from rollcluster.master.rollout.events import Failure
 from rollcluster.master.shutdown import Shutdown
-from rollcluster.settings import Service, Settings
-from rollcluster.wire.messages import WEB, Steer, Steered
+from rollcluster.settings import Settings
+from rollcluster.wire.messages import Steer, Steered
 from rollcluster.wire.peer import Peer
 
 
@@ -43,6 +40,7 @@ class ControlService:
         self._shutdown = shutdown
         self._health = health
         self._access = access
+        self.waiting: dict[Peer, Steer] = {}  # a restart passes these to the next master
 
     @property
     def handlers(self) -> Handlers:
@@ -69,37 +67,11 @@ class ControlService:
         self._supervisor.reset()
         self._restart.abandon(Failure("it was abandoned by a reset"))
 
-    def scale(self, workers: int) -> None:
-        self._supervisor.scale(WEB, workers)
-
-    def services(self) -> dict[str, tuple[Service, int]]:
-        return self._supervisor.services()
-
     def switch_service(self, name: str, on: bool) -> None:
         self._supervisor.switch_service(name, on)
 
-    def stop(self) -> float:
-        """Returns the seconds that it may take."""
-        self._shutdown.request()
-        return self._shutdown.delay_left + self.settings.graceful_timeout + 2 * SHUTDOWN_ALLOWANCE
-
     def health(self) -> HostHealth:
         return self._health.summary()
-
-    def token(self) -> str:
-        return self._access.token(self.settings)
-
-    def is_token(self, offered: str | None) -> bool:
-        return self._access.is_token(offered, self.settings)
-
-    async def stacks(self, wanted: str | None) -> list[WorkerStacks]:
-        """Of all workers, or of those with that pid, slot, web slot number or pool."""
-        started = [worker for worker in self._workers.in_order() if worker.pid]
-        chosen = [worker for worker in started if wanted is None or wanted in _names(worker)]
-        if wanted is not None and not chosen:
-            known = ", ".join(f"{worker.state.slot} (pid {worker.pid})" for worker in started)
-            raise ConfigError(f"there is no worker {wanted!r}; there are: {known or 'none'}")
-        return await asyncio.gather(*map(_stacks_of, chosen))
 
     def _hear_steer(self, peer: Peer, steer: Steer, _pid: int) -> None:
         async def answer() -> None:
@@ -109,8 +81,10 @@ class ControlService:
             except NotRunning as error:
                 steered = Steered(503, {"error": str(error)})
             finally:
+                del self.waiting[peer]
                 peer.send(steered)
 
+        self.waiting[peer] = steer
         spawn(answer())
 
     async def _steer(self, steer: Steer) -> Steered:
@@ -123,8 +97,9 @@ class ControlService:
         record = self.reload()
         if steer.wait:
             await record.wait()
-        body: dict[str, Any] = msgspec.to_builtins(record.describe())
-        if not (caller and self.is_token(caller.token)):  # a traceback can hold secrets
+        body: dict[str, Any] = msgspec.to_builtins(record.status)
+        if not (caller and self._access.is_token(caller.token, self.settings)):
+            # A traceback can hold secrets.
             body = {key: body[key] for key in ("generation", "state")}
         return Steered(status_of(record), body)
 
@@ -133,20 +108,3 @@ def status_of(record: RolloutRecord) -> int:
     if not record.is_over:
         return 202
     return 500 if record.failure else 200
-
-
-def _names(worker: WorkerProcess) -> list[str]:
-    slot = worker.state.slot
-    names = [str(worker.pid), str(slot), slot.pool]
-    return [*names, str(slot.number)] if worker.is_web else names
-
-
-async def _stacks_of(worker: WorkerProcess) -> WorkerStacks:
-    return WorkerStacks(
-        worker=str(worker.state.slot),
-        pid=worker.pid or 0,
-        generation=worker.state.generation,
-        state=worker.state.phase,
-        running=running_requests(worker.activity()),
-        stacks=await worker.dump_stacks(),
-    )

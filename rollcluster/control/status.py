@@ -6,15 +6,18 @@ import re
 import time
 from typing import NamedTuple
 
-from rollcluster.control.health import running_requests
+from rollcluster.common.activity import Activity
 from rollcluster.control.model import (
     ClusterStatus,
     DiskState,
     Identity,
+    RequestStatus,
     State,
     TemplateStatus,
+    WorkerStacks,
     WorkerStatus,
 )
+from rollcluster.errors import ConfigError
 from rollcluster.master import versions
 from rollcluster.master.identity import ReleaseRecord, identify
 from rollcluster.master.ipc import address_of
@@ -26,6 +29,7 @@ from rollcluster.master.rollout.slots import Phase
 from rollcluster.wire.template import Launch
 
 _FIXED_SETTING = re.compile(r"(\w+) cannot change while the cluster runs; restart")
+_REQUESTS_SHOWN = 50
 
 
 class DiskReading(NamedTuple):
@@ -99,6 +103,46 @@ async def read_status(master: Master, *, with_memory: bool = True) -> ClusterSta
         cache=master.cache.stats(),
         nodes=master.directory.nodes,
         fleet=fleet,
+    )
+
+
+async def read_stacks(master: Master, wanted: str | None) -> list[WorkerStacks]:
+    """Of all workers, or of those with that pid, slot, web slot number or pool."""
+    started = [worker for worker in master.workers.in_order() if worker.pid]
+    chosen = [worker for worker in started if wanted is None or wanted in _names(worker)]
+    if wanted is not None and not chosen:
+        known = ", ".join(f"{worker.state.slot} (pid {worker.pid})" for worker in started)
+        raise ConfigError(f"there is no worker {wanted!r}; there are: {known or 'none'}")
+    return await asyncio.gather(*map(_stacks_of, chosen))
+
+
+def _names(worker: WorkerProcess) -> list[str]:
+    slot = worker.state.slot
+    names = [str(worker.pid), str(slot), slot.pool]
+    return [*names, str(slot.number)] if worker.is_web else names
+
+
+async def _stacks_of(worker: WorkerProcess) -> WorkerStacks:
+    return WorkerStacks(
+        worker=str(worker.state.slot),
+        pid=worker.pid or 0,
+        generation=worker.state.generation,
+        state=worker.state.phase,
+        running=_running_requests(worker.activity()),
+        stacks=await worker.dump_stacks(),
+    )
+
+
+def _running_requests(activity: Activity) -> tuple[RequestStatus, ...]:
+    """The oldest, with streams last, so that those never hide a request that hangs."""
+    return tuple(
+        RequestStatus(
+            method=each.method,
+            path=each.path,
+            age=round(max(time.monotonic() - each.began, 0), 3),
+            is_stream=each.is_stream,
+        )
+        for each in sorted(activity.running, key=lambda each: each.is_stream)[:_REQUESTS_SHOWN]
     )
 
 
@@ -183,7 +227,7 @@ def _worker(master: Master, worker: WorkerProcess, memory: int) -> WorkerStatus:
         busy_threads=activity.busy_threads,
         queued=activity.queued,
         in_flight=len(activity.running),
-        running=running_requests(activity),
+        running=_running_requests(activity),
     )
 
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 
 from msgspec import Struct
 
-from rollcluster.common.listening import remove_own
+from rollcluster.common.listening import remove_own, unix_path
 from rollcluster.wire.channel import close_all
 
 
@@ -34,9 +34,6 @@ class Claims:
             with suppress(OSError):
                 os.unlink(path)
 
-    def is_inherited(self, key: str) -> bool:
-        return key in self._inherited
-
     def take_over(self, key: str, cleanup: ExitStack) -> Claim | None:
         """The caller is to close the descriptors. The file goes at the cleanup."""
         claim = self._inherited.pop(key, None)
@@ -55,12 +52,16 @@ class Claims:
             self.held.pop(key, None)
 
     def sockets(
-        self, key: str, cleanup: ExitStack, open_new: Callable[[], list[socket.socket]]
+        self,
+        key: str,
+        cleanup: ExitStack,
+        open_new: Callable[[], list[socket.socket]],
+        path: str | None = None,
     ) -> list[socket.socket]:
         if claim := self.take_over(key, cleanup):
             return [cleanup.enter_context(socket.socket(fileno=fd)) for fd in claim.fds]
         opened = open_new()
-        self.add(key, Claim(tuple(sock.fileno() for sock in opened)))
+        self.add(key, Claim(tuple(sock.fileno() for sock in opened), path))
         return opened
 
     def listener(
@@ -69,10 +70,8 @@ class Claims:
         key = f"{purpose} {address}"
         while key in self.held:  # port 0 may be given twice
             key += " again"
-        is_new = not self.is_inherited(key)
-        (sock,) = self.sockets(key, cleanup, lambda: [open_new()])
-        if is_new and address.startswith("unix:"):
-            self.add(key, Claim((sock.fileno(),), os.path.realpath(sock.getsockname())))
+        path = os.path.realpath(unix_path(address)) if address.startswith("unix:") else None
+        (sock,) = self.sockets(key, cleanup, lambda: [open_new()], path)
         return sock
 
     def drop_unclaimed(self) -> None:

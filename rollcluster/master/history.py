@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from rollcluster.control.model import Identity, RolloutKind, RolloutStatus
+from rollcluster.control.model import Identity, RolloutKind, RolloutState, RolloutStatus
 from rollcluster.master.rollout.events import Failure
 
 KEPT = 20
@@ -14,67 +14,66 @@ KEYS_KEPT = 100
 
 
 class RolloutRecord:
+    """A rollout's status, which changes in place, and a way to wait for its steps."""
+
     def __init__(self, status: RolloutStatus) -> None:
+        self.status = status
         self.generation = status.generation
         self.failure = Failure(status.reason, status.traceback or "") if status.reason else None
-        self._status = status
-        self._changed = asyncio.Event()
+        self._advanced = asyncio.Event()
 
     @property
     def kind(self) -> RolloutKind:
-        return self._status.kind
+        return self.status.kind
 
     @property
     def is_running(self) -> bool:
-        return self._status.state == "running"
+        return self.status.state == "running"
 
     @property
     def is_over(self) -> bool:
-        return self._status.state in ("complete", "failed")
+        return self.status.state in ("complete", "failed")
 
     def describe(self) -> RolloutStatus:
-        return self._status
-
-    def note(self, step: str) -> None:
-        self._become(replace(self._status, state="running", steps=(*self._status.steps, step)))
+        return replace(self.status)
 
     def set_progress(self, done: int, total: int) -> None:
-        self._become(replace(self._status, done=done, total=total))
-
-    def set_release(self, release: Identity) -> None:
-        self._become(replace(self._status, release=release))
-
-    def set_host(self, name: str, outcome: str) -> None:
-        hosts = (self._status.hosts or {}) | {name: outcome}
-        self._become(replace(self._status, state="running", hosts=hosts))
-
-    def skip_host(self, name: str) -> None:
-        self.set_host(name, "skipped, as it is lost")
-        self._become(replace(self._status, skipped=(*self._status.skipped, name)))
+        self.status.done, self.status.total = done, total
 
     def turn_into_reload(self) -> None:
-        """While it is queued."""
-        self._become(replace(self._status, kind="reload"))
+        self.status.kind = "reload"
+
+    def set_release(self, release: Identity) -> None:
+        self.status.release = release
+
+    def set_host(self, name: str, outcome: str) -> None:
+        self.status.hosts = (self.status.hosts or {}) | {name: outcome}
+        self._advance("running")
+
+    def skip_host(self, name: str) -> None:
+        self.status.skipped += (name,)
+        self.set_host(name, "skipped, as it is lost")
+
+    def note(self, step: str) -> None:
+        self.status.steps += (step,)
+        self._advance("running")
 
     def finish(self, failure: Failure | None) -> None:
         self.failure = failure
-        seconds = round(time.time() - self._status.requested, 3)
-        status = replace(self._status, state="complete", seconds=seconds)
+        self.status.seconds = round(time.time() - self.status.requested, 3)
         if failure:
-            status = replace(
-                status, state="failed", reason=failure.reason, traceback=failure.traceback
-            )
-        self._become(status)
+            self.status.reason, self.status.traceback = failure.reason, failure.traceback
+        self._advance("failed" if failure else "complete")
 
     async def wait(self, beyond_step: int | None = None) -> None:
         """Each stage of a rollout has a deadline, so this needs none."""
-        while not self.is_over and (beyond_step is None or len(self._status.steps) <= beyond_step):
-            await self._changed.wait()
+        while not self.is_over and (beyond_step is None or len(self.status.steps) <= beyond_step):
+            await self._advanced.wait()
 
-    def _become(self, status: RolloutStatus) -> None:
-        self._status = status
-        self._changed.set()
-        self._changed = asyncio.Event()
+    def _advance(self, state: RolloutState) -> None:
+        self.status.state = state
+        self._advanced.set()
+        self._advanced.clear()
 
 
 class History:
@@ -107,4 +106,4 @@ class History:
         return self.get(self.keys[key]) if key in self.keys else None
 
     def describe(self) -> tuple[RolloutStatus, ...]:
-        return tuple(record.describe() for record in self._records.values())
+        return tuple(replace(record.status) for record in self._records.values())

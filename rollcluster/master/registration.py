@@ -6,9 +6,7 @@ import json
 import logging
 import os
 import re
-import secrets
 import socket
-import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -24,7 +22,6 @@ from rollcluster.settings import FixedSettings
 log = logging.getLogger("rollcluster")
 
 _DIRECTORIES_KEPT = 10
-_RETRY_AFTER = 5.0
 
 
 class Registration:
@@ -37,113 +34,93 @@ class Registration:
         # With its node in the name, one machine can stand in for several hosts of an app.
         label = f"{self.app}@{settings.node}" if settings.node else self.app
         self._home = Path(discovery.make_home())
-        self._directory = directory
         self._claims = claims
-        self._key = f"{self._home}/{label}"
+        self._record_key = f"record {self._home}/{label}"
+        self._socket_key = f"socket {self._home}/{label}"
         self._files = cleanup.enter_context(ExitStack())
-        self._address = ""
-        self._served: list[str] = []
+        self._is_failing = False
         # For each control socket that replaces a removed one.
         self.on_new_socket: Callable[[socket.socket], object] = lambda _: None
-        self._retry_at: float | None = None  # while the files are not in order
 
-        if (claim := claims.take_over(f"record {self._key}", self._files)) and claim.path:
-            self._record, self._record_path = claim.fds[0], Path(claim.path)
-            self._files.callback(os.close, self._record)
-        elif not self._lock_record([label] if settings.name else _numbered(label)):
-            raise ConfigError(f"a cluster named {label!r} is running; stop it, or use another name")
-        self.name = self._record_path.stem
-        self._socket_path = self._record_path.with_suffix(".sock")
-        if claim := claims.take_over(f"socket {self._key}", self._files):
-            self.socket = self._files.enter_context(socket.socket(fileno=claim.fds[0]))
+        if (claim := claims.take_over(self._record_key, self._files)) and claim.path:
+            self._record_fd, self._record_path = claim.fds[0], Path(claim.path)
+            self._files.callback(os.close, self._record_fd)
         else:
-            self._open_socket()
-        prefix = discovery.abstract_prefix()
-        (self.abstract_socket,) = claims.sockets(
-            prefix, cleanup, lambda: [listen_abstract(prefix + secrets.token_hex(8), cleanup)]
-        )
-
-    def describe(self) -> discovery.Record:
-        return discovery.Record(
+            self._lock_record([label] if settings.name else _numbered(label))
+        self.name = self._record_path.stem
+        self._record = discovery.Record(
             name=self.name,
-            directory=self._directory,
-            served=self._served,
+            directory=directory,
+            served=[],
             pid=os.getpid(),
-            socket=str(self._socket_path),
-            address=self._address,
+            socket=str(self._record_path.with_suffix(".sock")),
+            address="",
         )
+        self.socket = self._open_socket()
 
     def publish(self, address: str) -> None:
-        self._address = address
-        self._attempt(self._write_record)
+        self._record["address"] = address
+        self._save()
 
     def add_directory(self, resolved: str) -> None:
         """A shell that is still in an old release's directory finds the cluster by this."""
-        if resolved not in self._served:
-            self._served = [*self._served, resolved][-_DIRECTORIES_KEPT:]
-            self._attempt(self._write_record)
+        if resolved not in self._record["served"]:
+            self._record["served"] = [*self._record["served"], resolved][-_DIRECTORIES_KEPT:]
+            self._save()
 
     def tick(self) -> None:
-        if self._retry_at is None:
-            is_due = not self._is_in_place()
-        else:
-            is_due = time.monotonic() >= self._retry_at
-        if is_due:
-            self._attempt(self._restore)
+        if self._is_failing or not self._is_in_place():
+            self._save()
 
-    def _attempt(self, step: Callable[[], None]) -> None:
-        """Commands reach the abstract socket meanwhile, so a failure need not stop anything."""
+    def _save(self) -> None:
+        """The site can serve without a record, so a failure only gets one warning."""
         try:
-            step()
+            if not self._is_in_place():
+                self._restore()
+            text = json.dumps(self._record).encode()
+            os.pwrite(self._record_fd, text, 0)
+            os.ftruncate(self._record_fd, len(text))
         except (OSError, ConfigError) as error:
-            if self._retry_at is None:
+            if not self._is_failing:
                 log.warning(
-                    "cannot keep the cluster's record in %s: %s; "
+                    "cannot keep the cluster's record in %s, where commands look for it: %s; "
                     "make room there, or set ROLLCLUSTER_RUNTIME_DIR",
                     *(self._home, error.strerror if isinstance(error, OSError) else error),
                 )
-            self._retry_at = time.monotonic() + _RETRY_AFTER
+            self._is_failing = True
         else:
-            self._retry_at = None
+            self._is_failing = False
 
     def _is_in_place(self) -> bool:
-        with suppress(OSError):
-            is_ours = os.path.samestat(self._record_path.stat(), os.fstat(self._record))
-            return is_ours and self._socket_path.exists()
-        return False
+        return _is_at(self._record_fd, self._record_path) and os.path.exists(self._record["socket"])
 
     def _restore(self) -> None:
-        if not self._is_in_place():
-            discovery.make_home()
-            self._files.close()
-            self._record = -1
-            self._claims.give_up(f"record {self._key}", f"socket {self._key}")
-            if not self._lock_record([self.name]):
-                raise ConfigError(f"another cluster has taken the name {self.name!r}")
-            self._open_socket()
-            self.on_new_socket(self.socket)
-        self._write_record()
+        discovery.make_home()
+        self._files.close()
+        self._record_fd = -1
+        self._claims.give_up(self._record_key, self._socket_key)
+        self._lock_record([self.name])
+        self.socket = self._open_socket()
+        self.on_new_socket(self.socket)
 
-    def _lock_record(self, names: Iterable[str]) -> bool:
+    def _lock_record(self, names: Iterable[str]) -> None:
+        """Under the first of these names that is free."""
         for name in names:
             path = self._home / f"{name}.json"
             if (fd := _lock(path)) is not None:
-                self._record, self._record_path = fd, path
+                self._record_fd, self._record_path = fd, path
                 self._files.callback(os.close, fd)
                 self._files.callback(remove_own, str(path), os.fstat(fd))
-                self._claims.add(f"record {self._key}", Claim((fd,), str(path)))
-                return True
-        return False
+                self._claims.add(self._record_key, Claim((fd,), str(path)))
+                return
+        raise ConfigError(f"a cluster named {name!r} is running; stop it, or use another name")
 
-    def _open_socket(self) -> None:
-        self.socket = listen(f"unix:{self._socket_path}", self._files)
-        claim = Claim((self.socket.fileno(),), str(self._socket_path))
-        self._claims.add(f"socket {self._key}", claim)
-
-    def _write_record(self) -> None:
-        text = json.dumps(self.describe()).encode()
-        os.pwrite(self._record, text, 0)
-        os.ftruncate(self._record, len(text))
+    def _open_socket(self) -> socket.socket:
+        path = self._record["socket"]
+        (sock,) = self._claims.sockets(
+            self._socket_key, self._files, lambda: [listen(f"unix:{path}", self._files)], path
+        )
+        return sock
 
 
 def listen_abstract(name: str, cleanup: ExitStack) -> socket.socket:
@@ -193,18 +170,26 @@ def _numbered(name: str) -> Iterable[str]:
 
 
 def _lock(path: Path) -> int | None:
-    for _ in range(5):  # a command that reads a stale record holds its lock for a moment
-        try:
-            fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
-        except OSError as error:
-            raise ConfigError(
-                f"cannot write {path}: {error.strerror}; make room, or set ROLLCLUSTER_RUNTIME_DIR"
-            ) from None
-        with suppress(BlockingIOError, FileNotFoundError):
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(path.stat(), os.fstat(fd)):  # not just removed
-                os.ftruncate(fd, 0)
-                return fd
+    """The file, emptied and locked, or None if another master holds it."""
+    try:
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot write {path}: {error.strerror}; make room, or set ROLLCLUSTER_RUNTIME_DIR"
+        ) from None
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
         os.close(fd)
-        time.sleep(0.005)
-    return None
+        return None
+    if not _is_at(fd, path):  # its last holder has just removed it
+        os.close(fd)
+        return _lock(path)
+    os.ftruncate(fd, 0)
+    return fd
+
+
+def _is_at(fd: int, path: Path) -> bool:
+    with suppress(OSError):
+        return os.path.samestat(path.stat(), os.fstat(fd))
+    return False

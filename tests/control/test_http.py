@@ -16,8 +16,7 @@ async def echo(request):
 
 async def exchange(request):
     async def serve(reader, writer):
-        with closing(writer):
-            await converse(echo, reader, writer)
+        await converse(echo, reader, writer)
 
     async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
         reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
