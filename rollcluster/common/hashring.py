@@ -41,20 +41,26 @@ class Ring:
 
     def __init__(self, source: Callable[[], Members]) -> None:
         self._source = source
-        self._state: tuple[dict[str, int], frozenset[tuple[str, int]]] | None = None
+        self._known: dict[str, int] | None = None
         self._callbacks: list[Callable[[dict[str, int]], object]] = []
         self._changing = threading.RLock()
 
     def node_for(self, key: object) -> str:
         """The member that owns `str(key)`. The same members give the same answer everywhere."""
-        weights = self._current()[1]
-        if not weights:
+        if not (members := self.nodes()):
             raise NotRunning("the ring has no members; its source must return at least one")
-        return owner(weights, str(key))
+        return owner(frozenset(members.items()), str(key))
 
     def nodes(self) -> dict[str, int]:
         """The members and their weights. Like a lookup, this notices any change."""
-        return dict(self._current()[0])
+        if (members := self._members()) == self._known:
+            return members
+        with self._changing:  # read again, so that changes are announced once and in order
+            before, members = self._known, self._members()
+            self._known = dict(members)
+            if before is not None and before != members:
+                self._announce(members)
+        return members
 
     def on_change(self, callback: C) -> C:
         """Call `callback(nodes)` when the members are found to have changed."""
@@ -85,16 +91,6 @@ class Ring:
         headers = [(b"content-type", b"application/json")]
         await send({"type": "http.response.start", "status": status.value, "headers": headers})
         await send({"type": "http.response.body", "body": body})
-
-    def _current(self) -> tuple[dict[str, int], frozenset[tuple[str, int]]]:
-        if (state := self._state) and state[0] == self._members():
-            return state
-        with self._changing:
-            before, members = self._state, self._members()
-            state = self._state = members, frozenset(members.items())
-            if before and before[0] != members:
-                self._announce(members)
-            return state
 
     def _announce(self, members: dict[str, int]) -> None:
         for callback in self._callbacks:

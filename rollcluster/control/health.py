@@ -179,7 +179,7 @@ class Health:
         is_full = bool(activities) and all(map(_has_all_threads_held, activities))
         if is_full and (self.backlog() or any(activity.queued for activity in activities)):
             return f"every thread has been busy for over {NOTABLE:g}s, and requests wait"
-        slowest = self._statistics.timings(self._workers.histograms())[1].p90
+        slowest = self._statistics.queue_wait.p90
         if slowest and slowest > SLOW_QUEUE:
             return f"one request in ten waits over {SLOW_QUEUE:g}s for a thread"
         return None

@@ -55,7 +55,7 @@ class Request:
         self._target, self._body, self._is_whole = b"", bytearray(), False
         self._wants_more = False
         self._parser = httptools.HttpRequestParser(self)
-        self._feed(_UPGRADE.sub(b"", head))
+        self._parser.feed_data(_UPGRADE.sub(b"", head))
         url = httptools.parse_url(self._target)
         self.method = self._parser.get_method().decode()
         self.path = unquote(url.path or b"/")
@@ -69,7 +69,7 @@ class Request:
         while not self._is_whole:
             if not (data := await asyncio.wait_for(self._reader.read(_READ_SIZE), _CLIENT_TIMEOUT)):
                 raise EOFError
-            self._feed(data)
+            self._parser.feed_data(data)
             received += len(data)  # with the chunks' framing, which could be endless
             if len(self._body) > MAX_PAYLOAD or received > 2 * MAX_PAYLOAD:
                 raise PayloadTooLarge(f"the body is over {MAX_PAYLOAD} bytes; send less")
@@ -80,10 +80,6 @@ class Request:
         """Only if exactly this request has been read."""
         return self._wants_more and self._is_whole
 
-    def _feed(self, data: bytes) -> None:
-        with suppress(httptools.HttpParserUpgrade):  # a CONNECT, which has no route
-            self._parser.feed_data(data)
-
     # The parser's callbacks
 
     def on_url(self, part: bytes) -> None:
@@ -93,8 +89,7 @@ class Request:
         self.headers.setdefault(name.decode("latin-1").lower(), value.decode("latin-1"))
 
     def on_headers_complete(self) -> None:
-        is_plain = not self._is_whole and not self._parser.should_upgrade()
-        self._wants_more = is_plain and self._parser.should_keep_alive()
+        self._wants_more = not self._is_whole and self._parser.should_keep_alive()
 
     def on_message_begin(self) -> None:
         self._wants_more = False
@@ -108,7 +103,8 @@ class Request:
 
 
 Handler = Callable[[Request], Awaitable[Response]]
-CLIENT_FAULTS = (EOFError, TimeoutError, ConnectionError, httptools.HttpParserError)
+_BAD_REQUEST = (httptools.HttpParserError, httptools.HttpParserUpgrade, asyncio.LimitOverrunError)
+CLIENT_FAULTS = (EOFError, TimeoutError, ConnectionError, *_BAD_REQUEST)
 
 
 async def converse(
@@ -119,7 +115,7 @@ async def converse(
         try:
             while await _answer_one(handle, reader, writer):
                 pass
-        except (httptools.HttpParserError, asyncio.LimitOverrunError):
+        except _BAD_REQUEST:
             await _send(writer, Response(b"", 400).head())
         if writer.is_closing():
             return

@@ -60,7 +60,6 @@ async def read_status(master: Master, *, with_memory: bool = True) -> ClusterSta
     ahead = disk.ahead if is_at_rest else None
     disk_state = _disk_state(master, disk)
     installed = disk.installed_version if disk.installed_version != versions.RUNNING else None
-    latency, queue_wait = master.statistics.timings(master.workers.histograms())
     return ClusterStatus(
         time=time.time(),
         name=resources.registration.name,
@@ -98,8 +97,8 @@ async def read_status(master: Master, *, with_memory: bool = True) -> ClusterSta
         services=master.broker.describe(),
         totals=master.statistics.totals,
         backlog=master.health.backlog(),
-        latency=latency,
-        queue_wait=queue_wait,
+        latency=master.statistics.latency,
+        queue_wait=master.statistics.queue_wait,
         cache=master.cache.stats(),
         nodes=master.directory.nodes,
         fleet=fleet,

@@ -1,5 +1,6 @@
 """What the master counts: totals, the last minutes of traffic, timings, crashes and incidents."""
 
+import functools
 import itertools
 import re
 import time
@@ -61,6 +62,7 @@ class Statistics:
         self.traffic = deque(traffic, maxlen=TRAFFIC_SECONDS)
         self.crashes = deque(crashes, maxlen=CRASHES_KEPT)
         self.incidents = Incidents(time.time(), incidents)
+        self.latency = self.queue_wait = _timings(Histogram(), Histogram())
         self._totals = Counter(msgspec.structs.asdict(totals))
         self._of_departed = Histograms()
         self._recent = deque([Histograms()], maxlen=PERCENTILE_SECONDS)
@@ -111,27 +113,19 @@ class Statistics:
 
     def sample(self, of_living: Iterable[Histograms]) -> None:
         """Call once a second."""
-        self._recent.append(self._overall(of_living))
-        latency = _timings(self._recent[-1].latency, self._recent[0].latency)
-        before, now = self._sampled, self._now()._replace(p50=latency.p50, p99=latency.p99)
+        overall = functools.reduce(Histograms.plus, of_living, self._of_departed)
+        self._recent.append(overall)
+        self.latency = _timings(overall.latency, self._recent[0].latency)
+        self.queue_wait = _timings(overall.queue_wait, self._recent[0].queue_wait)
+        before, now = self._sampled, self._now()
         self.traffic.append(now)
         requests, errors = now.requests - before.requests, now.errors - before.errors
         self.incidents.add_traffic(now.time, requests, errors, self._failed)
         self._sampled, self._failed = now, []
 
-    def timings(self, of_living: Iterable[Histograms]) -> tuple[Timings, Timings]:
-        """Of latency, and of the wait in a queue."""
-        now, earlier = self._overall(of_living), self._recent[0]
-        return _timings(now.latency, earlier.latency), _timings(now.queue_wait, earlier.queue_wait)
-
     def _now(self) -> TrafficSample:
-        return TrafficSample(time.time(), self._totals["requests"], self._totals["errors"])
-
-    def _overall(self, of_living: Iterable[Histograms]) -> Histograms:
-        overall = self._of_departed
-        for histograms in of_living:
-            overall = overall.plus(histograms)
-        return overall
+        totals, latency = self.totals, self.latency
+        return TrafficSample(time.time(), totals.requests, totals.errors, latency.p50, latency.p99)
 
 
 def _timings(now: Histogram, earlier: Histogram) -> Timings:
