@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 import time
-from typing import NamedTuple
 
 from rollcluster.common.activity import Activity
 from rollcluster.control.model import (
@@ -19,47 +18,31 @@ from rollcluster.control.model import (
 )
 from rollcluster.errors import ConfigError
 from rollcluster.master import versions
-from rollcluster.master.identity import ReleaseRecord, identify
-from rollcluster.master.ipc import address_of
+from rollcluster.master.identity import Fingerprint, identify
 from rollcluster.master.parts import Master
-from rollcluster.master.processes.release import Release
 from rollcluster.master.processes.usage import private_memory
 from rollcluster.master.processes.worker import WorkerProcess
 from rollcluster.master.rollout.slots import Phase
-from rollcluster.wire.template import Launch
 
 _FIXED_SETTING = re.compile(r"(\w+) cannot change while the cluster runs; restart")
 _REQUESTS_SHOWN = 50
-
-
-class DiskReading(NamedTuple):
-    release: Release | None  # that it was compared with
-    ahead: Identity | None
-    is_previous: bool
-    installed_version: str
 
 
 async def read_status(master: Master, *, with_memory: bool = True) -> ClusterStatus:
     """What is slow to read comes first, so that all the rest is of one moment."""
     resources, launch = master.resources, master.resources.launch
     pids = [worker.pid for worker in master.workers] if with_memory else []
-    previous = master.releases.previous.record if master.releases.previous else None
-    sizes, disk, rollback = await asyncio.gather(
-        private_memory(pids),
-        asyncio.to_thread(_read_disk, launch, master.releases.current, previous),
-        master.releases.rollback_status(),
-    )
-    memory = dict(zip(pids, sizes, strict=True))
+    memory = dict(zip(pids, await private_memory(pids), strict=True))
+    version_on_disk = await asyncio.to_thread(versions.installed, launch.python)
+    rollback = await master.releases.rollback_status()
+    ahead, disk_state = await _read_disk(master) or (None, "not deployed")
+
+    installed = version_on_disk if version_on_disk != versions.RUNNING else None
     plan, strength = master.machine.current, master.health.strength()
     fleet = master.fleet.describe() if master.fleet else None
     health = master.health.summary(
         [f"shared writes fail: {fleet.problem}"] if fleet and fleet.problem else []
     )
-    # During a rollout the disk is meant to be ahead.
-    is_at_rest = disk.release is master.releases.current and not master.machine.is_busy
-    ahead = disk.ahead if is_at_rest else None
-    disk_state = _disk_state(master, disk)
-    installed = disk.installed_version if disk.installed_version != versions.RUNNING else None
     return ClusterStatus(
         time=time.time(),
         name=resources.registration.name,
@@ -69,7 +52,7 @@ async def read_status(master: Master, *, with_memory: bool = True) -> ClusterSta
         directory=launch.directory,
         listening=tuple(resources.urls),
         admin=resources.admin_url,
-        address=address_of(resources.ipc_listener),
+        address=master.address,
         log_index=resources.log_index,
         state=_with_restart(master, health.state),
         ready=master.health.is_ready,
@@ -152,17 +135,24 @@ def _with_restart(master: Master, state: State) -> State:
     return "restarting" if is_restart and state in ("starting", "reloading") else state
 
 
-def _disk_state(master: Master, disk: DiskReading) -> DiskState:
-    rollouts = master.history.describe()
-    if rollouts and rollouts[-1].state == "failed" and rollouts[-1].release == disk.ahead:
-        # Files that change in place may have been mended since, under the same name.
-        current = master.releases.current
-        if current and current.fingerprint.identity != disk.ahead:
-            return "refused"
-    previous = master.releases.previous
-    return (
-        "rolled back" if disk.is_previous and previous and previous.by_rollback else "not deployed"
-    )
+async def _read_disk(master: Master) -> tuple[Identity, DiskState] | None:
+    """What a reload would bring, and why that does not serve. None if it is what serves."""
+    current, previous = master.releases.current, master.releases.previous
+    on_disk = await asyncio.to_thread(identify, master.resources.launch.directory)
+
+    async def is_on_disk(release: Fingerprint) -> bool:
+        return on_disk == release.identity and await asyncio.to_thread(release.is_intact)
+
+    if current is None or await is_on_disk(current.fingerprint):
+        return None
+    was_undone = previous and previous.by_rollback and await is_on_disk(previous.record.fingerprint)
+    if master.machine.is_busy or current is not master.releases.current:
+        return None  # during a rollout the disk is meant to be ahead
+    last = master.history.describe()[-1]
+    # Files that change in place may have been mended since, under the same name.
+    if last.state == "failed" and last.release == on_disk != current.fingerprint.identity:
+        return on_disk, "refused"
+    return on_disk, "rolled back" if was_undone else "not deployed"
 
 
 def _awaiting_restart(master: Master) -> tuple[str, ...]:
@@ -228,15 +218,3 @@ def _worker(master: Master, worker: WorkerProcess, memory: int) -> WorkerStatus:
         in_flight=len(activity.running),
         running=_running_requests(activity),
     )
-
-
-def _read_disk(
-    launch: Launch, current: Release | None, previous: ReleaseRecord | None
-) -> DiskReading:
-    def is_on_disk(release: Release | ReleaseRecord) -> bool:
-        return on_disk == release.fingerprint.identity and release.fingerprint.is_intact()
-
-    on_disk = identify(launch.directory)
-    ahead = on_disk if current and not is_on_disk(current) else None
-    is_previous = bool(ahead and previous and is_on_disk(previous))
-    return DiskReading(current, ahead, is_previous, versions.installed(launch.python))
