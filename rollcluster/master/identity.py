@@ -26,24 +26,20 @@ class SourceFile(Struct, frozen=True, array_like=True):
     changed_ns: int
     checksum: int
 
+    def is_at(self, path: str) -> bool:
+        """A file that was rewritten with the same text, as by a checkout and back, still is."""
+        with suppress(OSError):
+            if os.stat(path).st_ctime_ns == self.changed_ns:
+                return True
+        found = read_source(path)
+        return found is not None and found[0].checksum == self.checksum
+
 
 class Fingerprint(Struct, frozen=True):
     """A release's directory, as it was when the release was imported."""
 
     identity: Identity
     sources: dict[str, SourceFile | None]  # None if it changed during the import
-
-    @classmethod
-    def take(cls, identity: Identity, sources: Iterable[str], began_ns: int) -> "Fingerprint":
-        files = {path: _read_source(path) for path in sources}
-        return cls(
-            identity,
-            {
-                path: file if file.changed_ns <= began_ns else None
-                for path, file in files.items()
-                if file  # a module in an archive has no file of its own
-            },
-        )
 
     def checksums(self) -> dict[str, int]:
         """Of its modules, by their paths from its directory."""
@@ -57,7 +53,7 @@ class Fingerprint(Struct, frozen=True):
         return (
             os.path.isdir(directory)
             and identify(directory) == self.identity
-            and all(_is_unchanged(path, file) for path, file in self.sources.items())
+            and all(file and file.is_at(path) for path, file in self.sources.items())
         )
 
 
@@ -122,22 +118,11 @@ def as_revision(text: str | None) -> str | None:
     return "".join(filter(str.isprintable, (text or "").strip()))[:_MAX_REVISION] or None
 
 
-def _read_source(path: str) -> SourceFile | None:
+def read_source(path: str) -> tuple[SourceFile, bytes] | None:
     with suppress(OSError), open(path, "rb") as file:
-        checksum = zlib.crc32(file.read())
-        return SourceFile(os.fstat(file.fileno()).st_ctime_ns, checksum)
+        text = file.read()
+        return SourceFile(os.fstat(file.fileno()).st_ctime_ns, zlib.crc32(text)), text
     return None
-
-
-def _is_unchanged(path: str, known: SourceFile | None) -> bool:
-    """A file that was rewritten with the same text, as by a checkout and back, is unchanged."""
-    if known is None:
-        return False
-    with suppress(OSError):
-        if os.stat(path).st_ctime_ns == known.changed_ns:
-            return True
-    current = _read_source(path)
-    return current is not None and current.checksum == known.checksum
 
 
 def _git_commit(directory: Path) -> str | None:

@@ -13,6 +13,7 @@ import msgspec
 
 from rollcluster.common.control_socket import credentials
 from rollcluster.wire.base import Message
+from rollcluster.wire.channel import frame
 from rollcluster.wire.peer import Peer, PeerState
 
 log = logging.getLogger("rollcluster")
@@ -49,8 +50,13 @@ class IpcServer:
         for each in inherited:
             self._await_first_message(Peer.adopt(each.peer, self._decoder), each.pid)
 
-    def hand_over(self) -> list[Unrouted]:
-        return [Unrouted(peer.hand_over(), pid) for peer, pid in self._unrouted.items()]
+    def hand_over(self, unanswered: Mapping[Peer, Message]) -> list[Unrouted]:
+        """The next master hears the `unanswered` messages again, as if they had just come."""
+        return [Unrouted(peer.hand_over(), pid) for peer, pid in self._unrouted.items()] + [
+            Unrouted(msgspec.structs.replace(peer.hand_over(), unread=frame(message)), 0)
+            for peer, message in unanswered.items()
+            if not peer.closed
+        ]
 
     def _listen(self) -> None:
         self._loop.add_reader(self._listener.fileno(), self._accept)

@@ -17,6 +17,7 @@ from rollcluster.common import process
 from rollcluster.common.background import keep_running, spawn
 from rollcluster.control.server import ControlServer
 from rollcluster.errors import ConfigError, RollclusterError
+from rollcluster.master.announcer import Announcer
 from rollcluster.master.autoreload import reload_on_change
 from rollcluster.master.claims import Claims
 from rollcluster.master.history import RolloutRecord
@@ -26,9 +27,9 @@ from rollcluster.master.restart import changes, succession
 from rollcluster.master.restart.fallback import Fallback, read_whole
 from rollcluster.master.restart.preparation import Successor
 from rollcluster.master.restart.state import RestartState
-from rollcluster.master.rollout.events import Failure, LoadFailed
 from rollcluster.master.signals import handle_signals, hold_signals
 from rollcluster.settings import Settings
+from rollcluster.wire.messages import Failure
 from rollcluster.wire.template import Launch
 
 log = logging.getLogger("rollcluster")
@@ -72,7 +73,7 @@ async def _serve(
         if master.fleet:
             await master.fleet.leave()
     finally:
-        master.children.kill_all()
+        master.supervisor.children.kill_all()
         master.cache.close()
     failure = first.failure if first and not fallback and not master.releases.current else None
     if failure and failure.exit_code:
@@ -87,7 +88,7 @@ def _build(
     try:
         resources = Resources(state.launch, settings, Claims(state.claims), cleanup)
         process.set_title(resources.registration.name, "master")
-        master = Master(resources, state, settings, resources.listeners, resources.ipc_listener)
+        master = Master(resources, state)
         succession.adopt(master, state)
     except Exception as error:
         if fallback is None:
@@ -105,10 +106,10 @@ async def _start(
     master: Master, state: RestartState, fallback: Fallback | None
 ) -> RolloutRecord | None:
     resources, supervisor, shutdown = master.resources, master.supervisor, master.shutdown
-    supervisor.watch(master.announcer.follow)
+    announcer = Announcer(master)
     resources.registration.publish(master.address)
-    handle_signals(supervisor, shutdown, resources.log_writer)
-    spawn(repeat([resources.registration.tick]))
+    handle_signals(supervisor)
+    spawn(repeat([announcer.tick, resources.registration.tick]))
     if master.fleet:
         spawn(repeat([master.fleet.tick]))
         try:
@@ -124,9 +125,8 @@ async def _start(
     first = supervisor.start()
     if fallback and fallback.reason:
         reason = f"the new master failed, so the last one's settings hold: {fallback.reason}"
-        master.driver.post(LoadFailed(first.generation, Failure(reason)))
-    if master.history.get(first.generation + 1):  # it was asked for during the restart
-        supervisor.reload()
+        master.machine.loaded(first.generation, Failure(reason))
+        supervisor.advance()
     if fallback:
         spawn(_see_restart_through(master, state, first))
     if resources.settings.reload:

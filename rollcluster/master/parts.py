@@ -12,29 +12,16 @@ from rollcluster.control.access import Access
 from rollcluster.control.health import Health
 from rollcluster.control.service import ControlService
 from rollcluster.errors import ConfigError
-from rollcluster.master.announcer import Announcer
 from rollcluster.master.directory import Directory
-from rollcluster.master.history import History, RolloutRecord
+from rollcluster.master.history import History
 from rollcluster.master.ipc import IpcServer, address_of
-from rollcluster.master.processes.children import Children
-from rollcluster.master.processes.driver import Driver
-from rollcluster.master.processes.monitor import Monitor
-from rollcluster.master.processes.recycling import Recycler
-from rollcluster.master.processes.release import Release, ReleaseSetup
-from rollcluster.master.processes.releases import Releases
 from rollcluster.master.processes.supervisor import Supervisor
-from rollcluster.master.processes.workers import Workers
 from rollcluster.master.resources import Resources
 from rollcluster.master.restart.preparation import Restart
 from rollcluster.master.restart.state import RestartState, read_conversations
-from rollcluster.master.rollout.events import Plan
-from rollcluster.master.rollout.machine import Machine
-from rollcluster.master.shutdown import Shutdown
 from rollcluster.master.statistics import Statistics
 from rollcluster.master.systemd import Notifier
-from rollcluster.settings import Settings
 from rollcluster.tasks.server.broker import Broker
-from rollcluster.wire.template import Imported
 
 if TYPE_CHECKING:
     from rollcluster.fleet.member import FleetMember as Fleet
@@ -47,48 +34,23 @@ TICK = 0.25
 class Master:
     """The parts, each built from those above it. They all run on one event loop."""
 
-    def __init__(
-        self,
-        resources: Resources,
-        state: RestartState,
-        settings: Settings,
-        listeners: Sequence[socket.socket],
-        ipc_listener: socket.socket,
-    ) -> None:
-        name, app = resources.registration.name, resources.registration.app
+    def __init__(self, resources: Resources, state: RestartState) -> None:
+        settings, app = resources.settings, resources.registration.app
         self.resources = resources
-        self.address = address_of(ipc_listener)
+        self.address = address_of(resources.ipc_listener)
         self.notifier = Notifier()
         self.access = Access(state.token)
         self.history = History(state.rollouts, state.rollout_keys)
         self.statistics = Statistics(state.totals, state.traffic, state.crashes, state.incidents)
         self.cache = CacheServer(settings, state.cache, state.fixed.get("cache_file"))
-        self._hooks_have_run_for = state.generation if state.hooks_have_run else None
 
         # Processes
-        self.machine = machine = Machine(state.generation, state.scaled)
-        self.driver = driver = Driver(machine)
-        self.children = Children(name, settings.graceful_timeout, state.process_groups)
-        self.workers = workers = Workers(
-            machine, driver, self.children, self.statistics, resources.log_writer, listeners
-        )
-        setup = ReleaseSetup(
-            launch=state.launch,
-            cluster=name,
-            address=self.address,
-            fixed=resources.settings.fixed(),
-            children=self.children,
-            driver=driver,
-            log_writer=resources.log_writer,
-            hooks=workers.hooks,
-        )
-        self.releases = releases = Releases(setup, settings, self.run_hooks, self.make_plan)
-        self.supervisor = supervisor = Supervisor(
-            machine, driver, releases, workers, self.history, self.statistics
-        )
-        self.monitor = Monitor(workers)
-        self.recycler = Recycler(workers)
-        self.shutdown = Shutdown(releases)
+        self.supervisor = supervisor = Supervisor(resources, state, self.history, self.statistics)
+        self.machine = machine = supervisor.machine
+        self.workers = workers = supervisor.workers
+        self.releases = releases = supervisor.releases
+        self.monitor, self.recycler = supervisor.monitor, supervisor.recycler
+        self.shutdown = supervisor.shutdown
 
         # What the app's processes use
         node = settings.node or socket.gethostname()
@@ -98,21 +60,10 @@ class Master:
         self.broker = Broker(supervisor.services, self.directory.own_first)
         conversations = read_conversations(state)
         self.broker.adopt(conversations.tasks)
-        self.announcer = Announcer(
-            resources,
-            releases,
-            workers,
-            self.cache,
-            self.directory,
-            self.statistics,
-            self.notifier,
-            self.shutdown,
-        )
 
         # What operators use
-        self.restart = Restart(
-            resources, supervisor, driver, releases, workers, self.children, self.broker
-        )
+        self.restart = Restart(supervisor, self.broker)
+        listeners = resources.listeners
         self.health = Health(
             machine, releases, workers, self.monitor, self.statistics, self.shutdown, listeners
         )
@@ -128,29 +79,9 @@ class Master:
             **self.service.handlers,
             **(self.fleet.ipc_handlers if self.fleet else {}),
         }
-        self.ipc = IpcServer(ipc_listener, handlers, conversations.unrouted)
-        ticks = [
-            self.children.tick,
-            self.monitor.tick,
-            self.recycler.tick,
-            self.health.tick,
-            workers.tick,
-            releases.tick,
-            supervisor.tick,
-            self.cache.tick,
-            self.broker.tick,
-            self.directory.refresh,
-            self.announcer.tick,
-            self.notifier.tick,
-        ]
-        spawn(repeat(ticks))
-
-    def make_plan(self, generation: int, imported: Imported) -> Plan:
-        return Plan(generation, imported.pools, imported.settings.pause, imported.settings.canary)
-
-    async def run_hooks(self, release: Release, record: RolloutRecord) -> None:
-        if record.generation != self._hooks_have_run_for:
-            await self.workers.run_before_release(release, record)
+        self.ipc = IpcServer(resources.ipc_listener, handlers, conversations.unrouted)
+        parts = self.health, self.cache, self.broker, self.notifier
+        spawn(repeat([*supervisor.ticks(), *(part.tick for part in parts), self.directory.refresh]))
 
     def _build_fleet(self) -> "Fleet":
         try:

@@ -15,7 +15,7 @@ from rollcluster.errors import ConfigError
 from rollcluster.logs.writer import LogWriter, open_log
 from rollcluster.master import systemd
 from rollcluster.master.claims import Claim, Claims
-from rollcluster.master.registration import Registration, listen_abstract, write_pid_file
+from rollcluster.master.registration import Registration, write_pid_file
 from rollcluster.settings import Settings
 from rollcluster.wire.channel import MAX_FDS
 from rollcluster.wire.template import Launch
@@ -101,7 +101,11 @@ def _activated(cleanup: ExitStack) -> list[socket.socket]:
 
 
 def new_ipc_listener(cleanup: ExitStack) -> socket.socket:
-    return listen_abstract(f"rollcluster-{secrets.token_hex(12)}", cleanup)
+    """An abstract socket, which needs no directory and leaves no file."""
+    listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+    listener.bind(f"\0rollcluster-{secrets.token_hex(12)}")
+    listener.listen(socket.SOMAXCONN)
+    return listener
 
 
 def _raise_open_files_limit() -> None:

@@ -7,9 +7,7 @@ from collections.abc import Callable
 
 from rollcluster.common import process
 from rollcluster.errors import RollclusterError
-from rollcluster.logs.writer import LogWriter
 from rollcluster.master.processes.supervisor import Supervisor
-from rollcluster.master.shutdown import Shutdown
 from rollcluster.wire.messages import WEB
 
 log = logging.getLogger("rollcluster")
@@ -20,7 +18,8 @@ def hold_signals() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, process.MASTERS_SIGNALS)
 
 
-def handle_signals(supervisor: Supervisor, shutdown: Shutdown, log_writer: LogWriter) -> None:
+def handle_signals(supervisor: Supervisor) -> None:
+    shutdown = supervisor.shutdown
     was_upgraded = False
 
     def stop_quickly() -> None:
@@ -38,7 +37,7 @@ def handle_signals(supervisor: Supervisor, shutdown: Shutdown, log_writer: LogWr
         supervisor.scale(WEB, supervisor.size(WEB) + change)
 
     def reopen_logs() -> None:
-        log_writer.reopen()
+        supervisor.resources.log_writer.reopen()
         supervisor.signal_processes(signal.SIGUSR1)
 
     def upgrade() -> None:

@@ -49,11 +49,21 @@ class Holding(Message):
     holds: tuple[str, ...]
 
 
-class Failed(Message):
+class Failure(Message):
+    """Why a process, or a whole rollout, has failed."""
+
     reason: str
-    traceback: str
-    exit_code: int
+    traceback: str = ""
+    exit_code: int = 3
     cause: Cause = "unknown"
+
+    @property
+    def below(self) -> str:
+        """The traceback, for the end of a log message."""
+        return f"\n{self.traceback}" if self.traceback else ""
+
+
+Failed = Failure
 
 
 class Accept(Message):
@@ -180,6 +190,7 @@ class Steer(Message):
     action: Literal["reload", "reset"]
     wait: bool = False
     caller: Caller | None = None
+    generation: int = 0  # the master notes here which rollout it waits for, to tell the next one
 
 
 class Steered(Message):
@@ -194,7 +205,7 @@ WorkerReport = (
     Started
     | Ready
     | Holding
-    | Failed
+    | Failure
     | Withdrawn
     | Finishing
     | StatusReport

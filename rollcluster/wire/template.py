@@ -6,7 +6,7 @@ import msgspec
 
 from rollcluster.settings import FixedSettings, Settings
 from rollcluster.wire.base import Message
-from rollcluster.wire.messages import Failed, Interface, Logged, WorkerReport
+from rollcluster.wire.messages import Failure, Interface, Logged, WorkerReport
 
 BOOT_VARIABLE = "_ROLLCLUSTER_BOOT"  # "WIRE_VERSION:FD"; the template removes it at once
 
@@ -123,5 +123,5 @@ class Exit(Message):
 HookOrder = WorkerBegan | WorkerEnded | Census | Exit
 
 to_template = msgspec.msgpack.Decoder(Configure | Fork | HookOrder)
-from_template = msgspec.msgpack.Decoder(Configured | Failed | Logged)
+from_template = msgspec.msgpack.Decoder(Configured | Failure | Logged)
 from_worker = msgspec.msgpack.Decoder(WorkerReport | Imported)

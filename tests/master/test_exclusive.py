@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
@@ -120,6 +121,42 @@ def test_stop_first_covers_what_cannot_be_seen(site):
         cluster.reload()
     traffic.assert_lossless(site)
     assert cluster.get()["version"] == 2
+
+
+def test_a_stop_while_no_worker_serves_answers_the_requests_that_the_master_holds(site):
+    cluster = site.run("wsgi", "--stop-first", workers=1)
+    with cluster.connect() as asking, cluster.connect() as idle:
+        assert asking.get()["version"] == idle.get()["version"] == 1
+        site.deploy(2, "note('importing'); wait_for_note('never')")
+        cluster.begin_reload()
+        until(lambda: site.notes("importing"))
+        asking.request("GET", "/")
+        assert cluster.stop() == 0
+        assert asking.getresponse().status == 503
+        assert idle.sock.recv(1) == b""
+
+
+def test_where_memory_is_short_each_worker_exits_before_the_next_successor_imports(site):
+    """The workers and their sizes are real. Only the free memory is made to look small."""
+    site.write(
+        "main.py",
+        """
+        from rollcluster.cli import main
+        from rollcluster.master.processes import memory
+        memory.free_memory = lambda: 1_000_000
+        main()
+        """,
+    )
+    code = "import atexit; note('lives', VERSION); atexit.register(note, 'lives', -VERSION)"
+    site.deploy(1, code)
+    cluster = site.launch(sys.executable, "main.py", "run", "probe:wsgi", "-w2", "-b127.0.0.1:0")
+    site.deploy(2, code)
+    with Traffic(cluster.port) as traffic:
+        outcome = cluster.try_reload()
+    traffic.assert_lossless(site)
+    assert (outcome["state"], "memory is short" in outcome["steps"][1]) == ("complete", True)
+    until(lambda: site.notes("lives").count("-1") == 2)
+    assert site.notes("lives") == ["1", "1", "2", "-1", "2", "-1"]
 
 
 @pytest.mark.parametrize(

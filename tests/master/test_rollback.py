@@ -180,7 +180,7 @@ def test_the_commit_is_what_git_says_it_is(tmp_path):
     git("commit", "--allow-empty", "-m", "three", cwd=tmp_path / "other")
     assert identify(tmp_path / "other").revision == git("rev-parse", "other")
 
-    fingerprint = Fingerprint.take(identify(tmp_path / "main"), [], time.time_ns())
+    fingerprint = Fingerprint(identify(tmp_path / "main"), {})
     assert fingerprint.is_intact()
     git("commit", "--allow-empty", "-m", "only a page template changes")
     assert not fingerprint.is_intact()

@@ -7,12 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from rollcluster.master.rollout import events as e
+from rollcluster.master.rollout.actions import Finish, Load, Plan
 from rollcluster.master.rollout.canary import Tally, verdict
 from rollcluster.master.rollout.machine import Machine
 from rollcluster.master.rollout.slots import MAX_DELAY, Order
+from rollcluster.wire.messages import Failure
 
-OOPS = e.Failure("oops")
+OOPS = Failure("oops")
 SINGLETON = "singleton:clock"
 
 
@@ -23,7 +24,6 @@ class World:
         self.machine = Machine()
         self.now = 0.0
         self.states = {}  # of the living workers
-        self.workers = {}
         self.due = []  # reports that healthy processes are about to send
         self.sent = []
         self.loading = []
@@ -33,91 +33,108 @@ class World:
         self.holder = None
         self.spent = set()
 
-    def step(self, event):
-        if isinstance(event, e.WorkerExited):
-            self.states.pop(event.key, None)
-            self.holder = None if self.holder == event.key else self.holder
-            self.due = [due for due in self.due if getattr(due, "key", None) != event.key]
-        elif isinstance(event, e.WorkerReady) and self.states.get(event.key) == "boot":
-            self.states[event.key] = "ready"
-            if self.holder == event.key:
-                self.step(e.WorkerHolds(event.key, ("the lock",)))
-        self.sent.append(event)
-        actions = self.machine.step(event, self.now)
+    def step(self):
+        actions = self.machine.step(self.now)
         for action in actions:
             self.perform(action)
         return actions
+
+    def do(self, method, *arguments):
+        method(self.machine, *arguments)
+        return self.step()
+
+    def hear(self, report):
+        match report:
+            case "ready", worker:
+                if self.states.get(worker) == "boot":
+                    self.states[worker] = "ready"
+                    worker.holds = ("the lock",) if self.holder is worker else ()
+                worker.note_ready()
+            case "withdrawn", worker:
+                worker.note_withdrawn()
+            case "exited", worker:
+                self.states.pop(worker, None)
+                self.holder = None if self.holder is worker else self.holder
+                self.due = [due for due in self.due if due[1] is not worker]
+                self.machine.exited(worker, OOPS, self.now)
+            case "loaded", generation, outcome:
+                self.machine.loaded(generation, outcome)
+        self.sent.append(report)
+        return self.step()
+
+    def recycle(self, worker, fate):
+        if fate == "limit":
+            self.spent.add(worker)
+            self.machine.reached_limit(worker)
+        worker.is_near_limit |= fate == "near limit"
+        worker.needs_recycling |= fate == "recycle"
+        self.step()
 
     def perform(self, action):
         match action:
             case Order(verb, worker):
                 self.obey(verb, worker)
-            case e.Load(generation):
+            case Load(generation):
                 self.loading.append(generation)
-            case e.Finish(generation, failure):
+            case Finish(generation, failure):
                 assert generation not in self.outcomes
                 self.outcomes[generation] = failure
 
     def obey(self, verb, worker):
-        before, key = self.states.get(worker.key), worker.key
-        self.states[key], self.workers[key] = verb, worker
+        before, self.states[worker] = self.states.get(worker), verb
         if verb == "boot":
             assert before is None
             assert self.outcomes.get(worker.generation) is None, "a failed release was started"
-            self.due.append(e.WorkerReady(key))
+            self.due.append(("ready", worker))
             if self.elects and self.holder is None and not worker.slot.exclusive:
-                self.holder = key
+                self.holder = worker
         elif verb == "accept":
             assert before in ("ready", "park")
         elif verb == "kill":
             assert before == "boot", "a worker was killed that may have had requests"
-            self.due.append(e.WorkerExited(key, OOPS))
+            self.due.append(("exited", worker))
         else:
             assert before in ("ready", "accept", "park")
             if (
                 before == "accept"
                 and not worker.is_awaited
-                and key not in self.spent
+                and worker not in self.spent
                 and not self.machine.is_pausing
                 and worker.slot in self.machine.goal()
             ):
                 assert self.accepting()[worker.slot], "a worker left before its successor came"
-            self.due.append(e.WorkerWithdrew(key))
-            self.due += [e.WorkerExited(key, OOPS)] * (verb == "drain")
+            self.due.append(("withdrawn", worker))
+            self.due += [("exited", worker)] * (verb == "drain")
 
     def accepting(self):
-        return Counter(
-            self.workers[k].slot for k, state in self.states.items() if state == "accept"
-        )
+        return Counter(worker.slot for worker, state in self.states.items() if state == "accept")
 
     def reload(self):
         self.requested.add(self.machine.next_generation)
-        self.step(e.ReloadRequested())
+        self.do(Machine.request_reload)
 
     def load(self, workers=2, singleton=False, **gates):
         generation = self.loading.pop(0)
         sizes = {"web": workers} | ({SINGLETON: 1} if singleton else {})
-        self.step(e.Loaded(e.Plan(generation, sizes, **gates)))
+        self.hear(("loaded", generation, Plan(generation, sizes, **gates)))
 
     def replace_machine(self):
         """As a restart does."""
         old = self.machine
         self.machine = Machine(old.next_generation, old.scaled)
-        workers = list(old.slots.workers.values())
-        self.step(e.Adopted(old.current, workers, old.slots.new_key()))
-        self.sent.pop()
+        self.do(Machine.adopt, old.current, old.slots.workers)
         self.reload()
 
     def settle(self):
         if self.machine.restarting:
-            self.step(e.RestartAbandoned())
+            self.do(Machine.abandon_restart)
         for _ in range(100):
             while self.due:
-                self.step(self.due.pop(0))
+                self.hear(self.due.pop(0))
             if self.loading:
                 self.load()
             self.now += MAX_DELAY
-            self.step(e.TimePassed())
+            self.step()
             if not (self.due or self.loading or self.machine.rollout):
                 return
         raise AssertionError("the machine never came to rest")
@@ -155,7 +172,7 @@ class Rollouts(RuleBasedStateMachine):
         if not self.world.loading:
             self.world.reload()
         elif fails:
-            self.world.step(e.LoadFailed(self.world.loading.pop(0), OOPS))
+            self.world.hear(("loaded", self.world.loading.pop(0), OOPS))
         else:
             self.world.load(**plan)
 
@@ -163,59 +180,58 @@ class Rollouts(RuleBasedStateMachine):
     def reports_arrive_in_any_order(self, choices):
         for choice in choices:
             if due := self.world.due:
-                self.world.step(due.pop(choice % len(due)))
+                self.world.hear(due.pop(choice % len(due)))
 
     @rule(choice=CHOICES)
     def a_report_is_repeated(self, choice):
-        event = self.world.sent[choice % len(self.world.sent)]
-        if isinstance(event, e.WorkerReady | e.WorkerExited | e.Loaded | e.LoadFailed):
-            self.world.step(event)
+        report = self.world.sent[choice % len(self.world.sent)]
+        if report[0] != "withdrawn":
+            self.world.hear(report)
 
     @rule(choice=CHOICES, fate=st.sampled_from(["crash", "recycle", "near limit", "limit"]))
     def a_worker_crashes_or_is_recycled(self, choice, fate):
-        if keys := list(self.world.states):
-            key = keys[choice % len(keys)]
+        if workers := list(self.world.states):
+            worker = workers[choice % len(workers)]
             if fate == "crash":
-                self.world.step(e.WorkerExited(key, OOPS))
-            elif fate == "limit":
-                self.world.spent.add(key)
-                self.world.step(e.WorkerReachedLimit(key))
+                self.world.hear(("exited", worker))
             else:
-                self.world.step(e.RecycleRequested(key, is_near_limit=fate == "near limit"))
+                self.world.recycle(worker, fate)
 
     @rule(act=st.sampled_from(["reload", "reset", "scale"]), size=st.integers(1, 5))
     def something_else_happens(self, act, size):
         world = self.world
         if act == "reload":
             world.reload()
+        elif act == "reset":
+            world.do(Machine.reset)
         else:
-            world.step(e.ResetRequested() if act == "reset" else e.ScaleRequested("web", size))
+            world.do(Machine.scale, "web", size)
 
     @rule(act=st.sampled_from(["begin", "withhold", "pin", "abandon", "replace"]))
     def a_restart_moves_on(self, act):
         world = self.world
         if not world.machine.restarting:
             if not world.machine.is_busy:
-                world.step(e.RestartBegan())
+                world.do(Machine.begin_restart)
         elif act == "withhold":
-            world.step(e.PoolsWithheld(frozenset([SINGLETON])))
+            world.do(Machine.withhold, [SINGLETON])
         elif act == "pin":
-            world.step(e.WorkersPinned())
+            world.do(Machine.pin_workers)
         elif act == "abandon":
-            world.step(e.RestartAbandoned())
+            world.do(Machine.abandon_restart)
         elif act == "replace":
             world.replace_machine()
 
     @rule(seconds=st.sampled_from([0.1, 1, 6]))
     def time_passes(self, seconds):
         self.world.now += seconds
-        self.world.step(e.TimePassed())
+        self.world.step()
 
     @invariant()
     def one_worker_accepts_in_a_slot_and_a_singleton_is_alone(self):
         world = self.world
         assert set(world.accepting().values()) <= {1}
-        assert sum(world.workers[key].slot.exclusive for key in world.states) <= 1
+        assert sum(worker.slot.exclusive for worker in world.states) <= 1
 
     def teardown(self):
         """Once the faults end, every request has an outcome, and one release fills every slot."""
@@ -223,7 +239,7 @@ class Rollouts(RuleBasedStateMachine):
             world.settle()
             assert set(world.outcomes) == world.requested
             newest = max(g for g, failure in world.outcomes.items() if failure is None)
-            assert {world.workers[key].generation for key in world.states} == {newest}
+            assert {worker.generation for worker in world.states} == {newest}
             assert set(world.states.values()) == {"accept"}
             assert set(world.accepting()) == set(world.machine.goal())
 
@@ -241,8 +257,8 @@ def test_a_late_ready_report_never_drains_the_old_worker():
     world.reload()
     world.load()
     late = world.due[0]
-    world.step(e.ResetRequested())
-    assert world.step(late) == []
+    world.do(Machine.reset)
+    assert world.hear(late) == []
 
 
 def test_successors_start_together_and_old_workers_stay_until_the_last_one_serves():
@@ -250,10 +266,10 @@ def test_successors_start_together_and_old_workers_stay_until_the_last_one_serve
     world.reload()
     world.load()
     first, second = world.due
-    assert orders(world.step(second)) == []
-    assert orders(world.step(first)) == [("accept", 0), ("park", 0)]
-    assert orders(world.step(world.due.pop())) == [("accept", 1), ("park", 1)]
-    assert orders(world.step(world.due.pop())) == [("drain", 0), ("drain", 1)]
+    assert orders(world.hear(second)) == []
+    assert orders(world.hear(first)) == [("accept", 0), ("park", 0)]
+    assert orders(world.hear(world.due.pop())) == [("accept", 1), ("park", 1)]
+    assert orders(world.hear(world.due.pop())) == [("drain", 0), ("drain", 1)]
 
 
 def test_where_memory_is_short_each_worker_exits_before_the_next_successor_starts():
@@ -262,10 +278,10 @@ def test_where_memory_is_short_each_worker_exits_before_the_next_successor_start
     world.load(together=False)
     (ready,) = world.due
     world.due.clear()
-    assert orders(world.step(ready)) == [("accept", 0), ("drain", 0)]
+    assert orders(world.hear(ready)) == [("accept", 0), ("drain", 0)]
     withdrew, exited = world.due
-    assert orders(world.step(withdrew)) == []
-    assert orders(world.step(exited)) == [("boot", 1)]
+    assert orders(world.hear(withdrew)) == []
+    assert orders(world.hear(exited)) == [("boot", 1)]
 
 
 def test_only_the_canary_starts_until_it_has_passed():
@@ -273,10 +289,10 @@ def test_only_the_canary_starts_until_it_has_passed():
     world.reload()
     world.load(workers=3, canary=5)
     while world.due:
-        world.step(world.due.pop(0))
+        world.hear(world.due.pop(0))
     assert len(world.states) == 4
     world.now += 5
-    assert orders(world.step(e.TimePassed())) == [("boot", 1), ("boot", 2)]
+    assert orders(world.step()) == [("boot", 1), ("boot", 2)]
 
 
 @given(workers=st.integers(1, 4), together=st.booleans(), seed=st.randoms(use_true_random=True))
@@ -285,18 +301,17 @@ def test_an_elected_worker_has_an_elected_successor_after_reloads_and_recycles(
 ):
     world = World.serving(elects=True, workers=workers)
     for _ in range(4):
-        key = seed.choice(list(world.states))
+        worker = seed.choice(list(world.states))
         change = seed.choice(["reload", "recycle", "limit"])
         if change == "reload":
             world.reload()
             world.load(workers=workers, together=together)
         else:
-            world.step(e.RecycleRequested(key, is_near_limit=change == "limit"))
+            world.recycle(worker, "near limit" if change == "limit" else change)
         if change == "limit":
-            world.spent.add(key)
-            world.step(e.WorkerReachedLimit(key))
+            world.recycle(worker, change)
         while world.due:
-            world.step(world.due.pop(seed.randrange(len(world.due))))
+            world.hear(world.due.pop(seed.randrange(len(world.due))))
             if workers > 1 and change != "limit":
                 assert sum(world.accepting().values()) >= workers - 1
         world.settle()
@@ -308,16 +323,16 @@ def test_an_elected_worker_has_an_elected_successor_after_reloads_and_recycles(
 def test_a_sole_holder_stops_first_only_if_the_import_may_have_failed_on_its_lock(cause, stops):
     world = World.serving(elects=True, workers=1)
     world.reload()
-    failure = e.Failure("oops", cause=cause)
-    actions = world.step(e.LoadFailed(world.loading.pop(), failure))
+    failure = Failure("oops", cause=cause)
+    actions = world.hear(("loaded", world.loading.pop(), failure))
     assert orders(actions) == [("drain", 0)] * stops
     while world.due:
         assert not world.loading
-        world.step(world.due.pop(0))
+        world.hear(world.due.pop(0))
     if stops:
-        assert orders(world.step(e.LoadFailed(world.loading.pop(), failure))) == [("boot", 0)]
+        assert orders(world.hear(("loaded", world.loading.pop(), failure))) == [("boot", 0)]
         assert 2 not in world.outcomes  # until the old release serves again
-        world.step(world.due.pop())
+        world.hear(world.due.pop())
     assert world.outcomes[2] == failure
 
 
@@ -327,9 +342,9 @@ def test_streams_that_never_end_bound_the_number_of_draining_workers():
         world.reload()
         if world.loading:
             world.load()
-        while ready := [due for due in world.due if not isinstance(due, e.WorkerExited)]:
+        while ready := [due for due in world.due if due[0] != "exited"]:
             world.due.remove(ready[0])
-            world.step(ready[0])
+            world.hear(ready[0])
     assert list(world.states.values()).count("drain") == 6
     world.settle()
     assert not any(world.outcomes.values())
@@ -338,11 +353,11 @@ def test_streams_that_never_end_bound_the_number_of_draining_workers():
 def test_back_off_doubles_up_to_a_cap():
     world, delays = World.serving(workers=1), []
     for _ in range(10):
-        world.step(e.WorkerExited(next(iter(world.states)), OOPS))
+        world.hear(("exited", next(iter(world.states))))
         died = world.now
         while not world.states:
             world.now += 0.25
-            world.step(e.TimePassed())
+            world.step()
         delays.append(world.now - died)
     assert delays == [0, 0, 0.25, 0.5, 1, 2, 4, 8, 10, 10]
 

@@ -6,13 +6,12 @@ Numbers that name files are descriptors, and moments are on the monotonic clock.
 
 from msgspec import Struct
 
-from rollcluster.control.model import Identity
-from rollcluster.master.identity import Fingerprint
+from rollcluster.master.identity import ReleaseRecord
 from rollcluster.master.processes.sources import KeptFile
-from rollcluster.master.rollout.events import Plan
+from rollcluster.master.rollout.actions import Plan
 from rollcluster.master.rollout.slots import WorkerState
 from rollcluster.wire.messages import StatusReport
-from rollcluster.wire.template import Imported, Launch
+from rollcluster.wire.template import HookReport, Imported
 
 
 class RunningWorker(Struct, frozen=True, kw_only=True):
@@ -29,43 +28,31 @@ class RunningWorker(Struct, frozen=True, kw_only=True):
     is_finishing: bool
 
 
-class RunningTemplate(Struct, frozen=True, kw_only=True):
+class RunningTemplate(Struct, frozen=True):
     pid: int
     channel: int
-
-
-class RunningHooks(Struct, frozen=True, kw_only=True):
-    """Where gunicorn's hooks run."""
-
-    last_age: int = 0
-    are_in_template: bool = False  # the release's
-    template_stays: bool = False
-    other_template: RunningTemplate | None = None  # an earlier release's, if that one stays
+    generation: int
+    hooks: HookReport | None
 
 
 class RunningRelease(Struct, frozen=True, kw_only=True):
+    record: ReleaseRecord
     id: str
-    launch: Launch  # with its symlinks resolved
-    python_path: str | None
     imported: Imported
     in_loop: bool
-    start_seconds: float | None
-    sources: dict[str, KeptFile]
-    identity: Identity
-    fingerprint: Fingerprint
-    template: RunningTemplate | None
-    hooks: RunningHooks = RunningHooks()
+    start_seconds: float
+    sources: dict[str, KeptFile | None]
+    template: int | None  # its pid
 
 
 class RunningProcesses(Struct, frozen=True, kw_only=True):
     plan: Plan
     release: RunningRelease
-    previous: RunningRelease | None  # while its template is kept
+    kept: RunningRelease | None  # the previous one, while it has its template
+    templates: list[RunningTemplate]
     workers: list[RunningWorker]
-    last_key: int  # the template may still report on workers that have gone
+    last_age: int
 
     def fds(self) -> list[int]:
         fds = [fd for w in self.workers for fd in (w.channel, w.crash_file, w.activity_file)]
-        templates = [release.template for release in (self.release, self.previous) if release]
-        templates.append(self.release.hooks.other_template)
-        return fds + [template.channel for template in templates if template]
+        return fds + [template.channel for template in self.templates]

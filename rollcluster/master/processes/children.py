@@ -30,17 +30,13 @@ class Children:
         # Workers whose template has died, and what apps leave behind, become our children.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self.groups = set(groups)
-        self._watchers: list[Callable[[int, int], None]] = []
+        self.on_exit: Callable[[int, int], None] = lambda pid, code: None
         self._exits: dict[int, asyncio.Future[int]] = {}
         self._grace = grace
         self._janitor = Janitor(cluster)
         self._loop = asyncio.get_running_loop()
         # uvloop refuses add_signal_handler for this one, though we start nothing through it.
         signal.signal(signal.SIGCHLD, lambda *_: self._loop.call_soon_threadsafe(self.reap))
-
-    def watch(self, callback: Callable[[int, int], None]) -> None:
-        """Call this with the pid and exit code of each child that ends."""
-        self._watchers.append(callback)
 
     def start(
         self, command: Sequence[str], directory: str, environ: Mapping[str, str], fds: Sequence[int]
@@ -70,8 +66,7 @@ class Children:
                 self._janitor.note_exit(pid)
                 if (exited := self._exits.pop(pid, None)) and not exited.done():
                     exited.set_result(code)
-                for callback in self._watchers:
-                    callback(pid, code)
+                self.on_exit(pid, code)
 
     def tick(self) -> None:
         self.reap()

@@ -58,7 +58,7 @@ class Monitor:
                 reason = f"had not finished after {limit:g}s; raise release_timeout"
                 worker.kill(f"worker {worker} {reason} if it is just slow", with_stacks=True)
         elif waited > limit and not worker.is_idle_spare:
-            is_importing = worker.imported is None and not worker.release.preloads
+            is_importing = not (worker.imported.done() or worker.release.preloads)
             what = (
                 "the import took over" if is_importing else f"worker {worker} was not ready after"
             )

@@ -1,10 +1,14 @@
 """Finds new homes for connections: those of a draining worker, and a crowded worker's excess."""
 
 import asyncio
+import itertools
 import math
+import os
+import socket
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from rollcluster.common.background import spawn
@@ -17,6 +21,8 @@ from rollcluster.wire.channel import MAX_FDS, close_all
 SILENT_AFTER = 1.0
 TOLERANCE = 1.1
 PERSISTENCE = 0.45  # an imbalance must outlast two reports, or short connections cause thrashing
+_LARGEST_READ = 1024 * 1024
+_UNAVAILABLE = b"HTTP/1.1 503 Service Unavailable\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
 
 
 class HeldConnection(NamedTuple):
@@ -32,6 +38,16 @@ class HeldConnection(NamedTuple):
         deadline = now + self.idle_left
         return wire.IdleConnection(self.fd, deadline, self.received, self.peer, self.server)
 
+    def turn_away(self) -> None:
+        """Close it, with an answer if a request waits. Unread bytes would make that a reset."""
+        with socket.socket(fileno=self.fd) as sock, suppress(OSError):
+            sock.setblocking(False)
+            unread = b""
+            with suppress(BlockingIOError):
+                unread = sock.recv(_LARGEST_READ)
+            if self.received or unread:
+                sock.send(_UNAVAILABLE)
+
 
 class ConnectionMover:
     def __init__(self, machine: Machine, workers: Iterable[WorkerProcess]) -> None:
@@ -46,23 +62,20 @@ class ConnectionMover:
     def is_idle(self) -> bool:
         return not self._moving
 
-    def place(self, offer: wire.Offer, fds: Sequence[int], sender: WorkerProcess) -> None:
+    def place(self, offer: wire.Offer, fds: Sequence[int], sender: WorkerProcess | None) -> None:
         """Pass a batch on, and tell the sender what was taken. Some descriptors may be missing."""
-        if self._must_hold(sender):
-            self._hold_idle(offer.received_with(fds))
-            sender.send(wire.Taken([index < len(fds) for index in range(len(offer.connections))]))
-        else:
-            self._move(offer, fds, sender)
-
-    def hold(self, connections: Iterable[HeldConnection]) -> None:
-        self.held += connections
+        task = spawn(self._offer_around(offer, fds, sender))
+        self._moving.add(task)
+        task.add_done_callback(self._moving.discard)
 
     def place_held(self) -> None:
+        while self.held and self._machine.stopping:
+            self.held.pop().turn_away()
         while self.held and self._homes():
             batch, self.held = self.held[:MAX_FDS], self.held[MAX_FDS:]
             now = time.monotonic()
             idle = [each.as_idle(now) for each in batch]
-            self._move(wire.Offer(idle), [each.fd for each in batch], None)
+            self.place(wire.Offer(idle), [each.fd for each in batch], None)
 
     def tick(self) -> None:
         self.place_held()
@@ -73,14 +86,16 @@ class ConnectionMover:
 
     def _must_hold(self, sender: WorkerProcess | None) -> bool:
         """A sender may have withdrawn by itself, and not have said so yet."""
+        if sender is None:
+            return True
         return not self._machine.stopping and all(home is sender for home in self._homes())
 
-    def _hold_idle(self, connections: Iterable[wire.IdleConnection]) -> None:
+    def _hold(self, connections: Iterable[wire.IdleConnection]) -> None:
         now = time.monotonic()
-        self.hold(
+        self.held += [
             HeldConnection(each.fd, each.idle_deadline - now, each.received, each.peer, each.server)
             for each in connections
-        )
+        ]
 
     def _homes(self) -> list[WorkerProcess]:
         if self._machine.stopping:
@@ -98,41 +113,27 @@ class ConnectionMover:
             return rollout.generation
         return current.generation if current else None
 
-    def _move(self, offer: wire.Offer, fds: Sequence[int], sender: WorkerProcess | None) -> None:
-        task = spawn(self._offer_around(offer, fds, sender))
-        self._moving.add(task)
-        task.add_done_callback(self._moving.discard)
-
     async def _offer_around(
         self, offer: wire.Offer, fds: Sequence[int], sender: WorkerProcess | None
     ) -> None:
-        kept: list[wire.IdleConnection] = []
-        taken, tried = [False] * len(offer.connections), {sender}
+        left, tried = {each.fd: each for each in offer.received_with(fds)}, {sender}
         try:
-            while left := [index for index in range(len(fds)) if not taken[index]]:
-                if not (untried := [home for home in self._homes() if home not in tried]):
-                    break
+            while left and (untried := [home for home in self._homes() if home not in tried]):
                 # A draining worker's clients must not fall back to the old code.
                 ahead = [home for home in untried if home.state.generation == self._heading()]
-                shares = _share_out(left, ahead or untried)
+                shares = _share_out(left.values(), ahead or untried)
                 tried.update(shares)
-                answers = [
-                    home.offer(_part_of(offer, share), [fds[i] for i in share])
-                    for home, share in shares.items()
-                ]
-                for share, answer in zip(shares.values(), answers, strict=True):
-                    for index, was_taken in zip(share, await answer, strict=False):
-                        taken[index] = was_taken
-            if self._must_hold(sender):  # the last home has withdrawn meanwhile
-                kept = [
-                    each for index, each in enumerate(offer.received_with(fds)) if not taken[index]
-                ]
-                self._hold_idle(kept)
-                taken[: len(fds)] = [True] * len(fds)
+                for share, answer in [(share, home.offer(share)) for home, share in shares.items()]:
+                    for taken in itertools.compress(share, await answer):
+                        os.close(left.pop(taken.fd).fd)
+            if self._must_hold(sender):
+                self._hold(left.values())
+                left.clear()
         finally:
-            close_all(set(fds) - {each.fd for each in kept})
+            close_all(left)
             if sender:
-                sender.send(wire.Taken(taken))
+                missing = [False] * (len(offer.connections) - len(fds))
+                sender.send(wire.Taken([fd not in left for fd in fds] + missing))
 
     def _balance(self, serving: list[WorkerProcess], now: float) -> None:
         free = [worker for worker in serving if not _is_busy(worker)]
@@ -156,19 +157,17 @@ class ConnectionMover:
         worker.expect_connections(-count)
 
 
-def _part_of(offer: wire.Offer, indexes: list[int]) -> wire.Offer:
-    return wire.Offer([offer.connections[index] for index in indexes])
-
-
 def _is_busy(worker: WorkerProcess) -> bool:
     return worker.report.blocked or time.monotonic() - worker.heard > SILENT_AFTER
 
 
-def _share_out(indexes: list[int], homes: list[WorkerProcess]) -> dict[WorkerProcess, list[int]]:
+def _share_out(
+    connections: Iterable[wire.IdleConnection], homes: list[WorkerProcess]
+) -> dict[WorkerProcess, list[wire.IdleConnection]]:
     shares = defaultdict(list)
     free = [home for home in homes if not _is_busy(home)] or homes
-    for index in indexes:
+    for connection in connections:
         lightest = min(free, key=lambda home: home.report.movable)
-        shares[lightest].append(index)
+        shares[lightest].append(connection)
         lightest.expect_connections(+1)
     return shares

@@ -86,7 +86,7 @@ class Recycler:
         due = {worker: reason for worker in self._candidates() if (reason := self._reason(worker))}
         intact: dict[Release, bool] = {}
         for release in {worker.release for worker in due}:
-            intact[release] = await release.is_intact()
+            intact[release] = await asyncio.to_thread(release.fingerprint.is_intact)
         waiting = [worker for worker in due if not intact[worker.release]]
         if waiting and not self.waiting:
             log.warning("recycling waits for a reload, as the release's files have been changed")

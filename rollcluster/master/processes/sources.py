@@ -1,68 +1,60 @@
-"""Keeps the text of a release's own modules, so that a worker can return to it after an overwrite.
+"""Keeps the text of a release's own modules, so that a worker can return to it if it is changed."""
 
-All of this reads the disk, so the master calls it in a thread.
-"""
-
-import os
+import asyncio
 import time
 import zlib
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 
 from msgspec import Struct
 
+from rollcluster.master.identity import SourceFile, read_source
 from rollcluster.wire.template import KeptModule, KeptModules
 
 
 class KeptFile(Struct, frozen=True, array_like=True):
-    changed_ns: int
+    source: SourceFile
     module: KeptModule
 
 
 class KeptSources:
-    """Modules go by their paths. `names` maps those to the modules' names."""
-
-    def __init__(self, files: dict[str, KeptFile] | None = None) -> None:
-        self.files = files or {}
-        self.began_ns = time.time_ns()
+    def __init__(self) -> None:
+        # By path, and None if the app itself wrote it. Threads read this, so it is replaced whole.
+        self.files: dict[str, KeptFile | None] = {}
+        self._began_ns = time.time_ns()
         self._before_import: dict[str, KeptFile] = {}
 
-    def begin(self, last: "KeptSources | None") -> None:
-        """Before the import, read the last release's modules, to notice an overwrite meanwhile."""
-        self.began_ns = time.time_ns()
-        if last:
-            self._before_import = _read_all({p: f.module.name for p, f in last.files.items()})
+    def names(self) -> dict[str, str]:
+        """Each kept path, with its module's name."""
+        return {path: file.module.name for path, file in self.files.items() if file}
 
-    def add(self, names: Mapping[str, str]) -> None:
-        new = names.keys() - self.files
-        known = {path: self._before_import.pop(path) for path in new & self._before_import.keys()}
-        others = _read_all({path: names[path] for path in new - known.keys()})
-        # One that the last release lacked, and that is newer than the import, the app has written.
-        older = {path: file for path, file in others.items() if file.changed_ns <= self.began_ns}
-        self.files = self.files | known | older
+    async def begin(self, expected: Mapping[str, str]) -> None:
+        """Read the modules that the import is likely to load, to notice an overwrite meanwhile."""
+        self._began_ns = time.time_ns()
+        self._before_import = await asyncio.to_thread(_read_all, expected)
 
-    def changed(self, paths: Iterable[str] | None = None) -> KeptModules:
-        """Those that now have other text on disk, or none."""
-        files = self.files
-        wanted = files.keys() if paths is None else files.keys() & paths
-        return {path: files[path].module for path in wanted if not _is_on_disk(path, files[path])}
+    async def add(self, names: Mapping[str, str]) -> None:
+        new = {path: self._before_import.get(path) for path in names if path not in self.files}
+        unexpected = {path: names[path] for path, file in new.items() if file is None}
+        added = {path: file for path, file in new.items() if file} | {
+            path: file if file.source.changed_ns <= self._began_ns else None
+            for path, file in (await asyncio.to_thread(_read_all, unexpected)).items()
+        }
+        self.files = added | self.files
+
+    async def changed(self, paths: Iterable[str]) -> KeptModules:
+        """Those of these that now have other text on disk, or none."""
+        kept = {path: file for path in paths if (file := self.files.get(path))}
+        return await asyncio.to_thread(_changed, kept) if kept else {}
 
 
 def _read_all(names: Mapping[str, str]) -> dict[str, KeptFile]:
-    """A module in an archive has no file, and is left out."""
-    return {path: file for path, name in names.items() if (file := _read(path, name))}
+    files = {}
+    for path, name in names.items():
+        if found := read_source(path):  # a module in an archive has no file of its own
+            source, text = found
+            files[path] = KeptFile(source, KeptModule(name, zlib.compress(text, 1)))
+    return files
 
 
-def _read(path: str, name: str) -> KeptFile | None:
-    with suppress(OSError), open(path, "rb") as file:
-        module = KeptModule(name, zlib.compress(file.read(), 1))
-        return KeptFile(os.fstat(file.fileno()).st_ctime_ns, module)
-    return None
-
-
-def _is_on_disk(path: str, kept: KeptFile) -> bool:
-    with suppress(OSError):
-        if os.stat(path).st_ctime_ns == kept.changed_ns:
-            return True
-    now = _read(path, kept.module.name)
-    return now is not None and now.module == kept.module
+def _changed(kept: Mapping[str, KeptFile]) -> KeptModules:
+    return {path: file.module for path, file in kept.items() if not file.source.is_at(path)}

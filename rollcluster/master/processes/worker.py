@@ -1,8 +1,6 @@
 """The master's handle on one worker process, from its fork to its exit."""
 
 import asyncio
-import dataclasses
-import logging
 import math
 import os
 import random
@@ -13,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
-import msgspec
+from msgspec.structs import replace
 
 from rollcluster.common.activity import Activity, read_activity, read_timings
 from rollcluster.common.background import spawn
@@ -21,19 +19,18 @@ from rollcluster.common.descriptors import memory_file
 from rollcluster.common.process import DUMP_SIGNAL, STACK_SIGNAL, TIMEOUT_SIGNAL
 from rollcluster.master.processes.adoption import RunningWorker
 from rollcluster.master.processes.children import describe_exit
-from rollcluster.master.processes.driver import failure_of
+from rollcluster.master.processes.failures import failure_of
 from rollcluster.master.processes.release import Release
-from rollcluster.master.processes.template import ReleaseError, TemplateProcess
+from rollcluster.master.processes.template import TemplateProcess
 from rollcluster.master.processes.usage import Usage
-from rollcluster.master.rollout.events import Failure
+from rollcluster.master.rollout.canary import Tally
 from rollcluster.master.rollout.slots import WorkerState
 from rollcluster.master.statistics import Histograms
 from rollcluster.wire import messages as wire
 from rollcluster.wire.base import Message
+from rollcluster.wire.messages import Failure
 from rollcluster.wire.peer import Peer
 from rollcluster.wire.template import Imported, KeptModules, from_worker
-
-log = logging.getLogger("rollcluster")
 
 _EXIT_WAIT = 1.0
 _GIVE_UP_AFTER = 3.0  # from a kill; a process in uninterruptible sleep takes longer
@@ -63,7 +60,6 @@ class WorkerProcess:
         self.forked = math.inf
         self.began = math.inf  # the part of its start that is under way: its import, or its startup
         self.start_seconds = 0.0  # its import and its startup together
-        self.imported: Imported | None = None
         self.kept: KeptModules = {}  # what it imports from memory
         self.request_limit = 0
         self.heard = math.inf  # its last report since it became ready
@@ -71,28 +67,24 @@ class WorkerProcess:
         self.interrupted = -math.inf
         self.grace_ends = math.inf
         self.is_finishing = False
-        self._on_message = on_message
+        self.is_gone = False
         self._loop = asyncio.get_running_loop()
-        self._exited = asyncio.Event()
-        self._import_ended = asyncio.Event()
+        self.imported: asyncio.Future[Imported | Failure] = self._loop.create_future()
+        self.ended: asyncio.Future[Failure] = self._loop.create_future()  # its result says why
+        self._on_message = on_message
         self._peer: Peer | None = None
         self._files = ExitStack()
         self._crash_file: int | None = None
         self._activity_file: int | None = None
         self._last_histograms = Histograms()
-        self._forking: asyncio.Task[tuple[TemplateProcess, KeptModules]] | None = None
+        self._forking: asyncio.Task[None] | None = None
         self._template: TemplateProcess | None = None
         self._offers: deque[asyncio.Future[list[bool]]] = deque()
         self._dumping = asyncio.Lock()
         self._waiting: asyncio.Future[str] | None = None  # for the stacks of its greenlets
-        self.ended = spawn(self._wait())  # its result says why
 
     def __str__(self) -> str:
         return f"{self.pid or '-'} ({self.state.slot}, generation {self.state.generation})"
-
-    @property
-    def is_gone(self) -> bool:
-        return self._exited.is_set()
 
     @property
     def is_web(self) -> bool:
@@ -100,12 +92,12 @@ class WorkerProcess:
 
     @property
     def serves_http(self) -> bool:
-        return self.is_web and self.release.serves_http
+        return self.is_web and self.release.launch.serves_http
 
     @property
     def is_idle_spare(self) -> bool:
         """Whether it has imported the app, and waits for a slot."""
-        return self.imported is not None and self.state.slot.pool == wire.IMPORTING
+        return self.imported.done() and self.state.slot.pool == wire.IMPORTING
 
     @property
     def is_service(self) -> bool:
@@ -113,30 +105,29 @@ class WorkerProcess:
 
     # Its life
 
-    async def fork(self, age: int) -> None:
-        """If this fails, the worker has ended, and `ended` says why."""
+    def fork(self, age: int) -> None:
+        """It can be given orders at once. If this fails, it ends, and `ended` says why."""
         self.age = age
         try:
-            await self._fork()
-        except ReleaseError as error:
-            self.fail(error.failure)
+            self._crash_file = self._own(memory_file("rollcluster-stacks"))
+            ours, theirs = socket.socketpair()
         except OSError as error:
-            self.fail(failure_of(error))
-        except Exception as error:
-            log.exception("starting worker %s failed", self)
-            self.fail(failure_of(error))
-
-    async def wait_for_import(self) -> Imported | Failure:
-        await self._import_ended.wait()
-        return self.imported or await asyncio.shield(self.ended)
+            self.failure = failure_of(error)
+            self.exited(None)
+        else:
+            self._connect(ours)
+            self._forking = spawn(self._ask_for_fork([theirs.fileno(), self._crash_file]))
+            self._forking.add_done_callback(lambda _: theirs.close())
 
     def assign(self, fds: Sequence[int]) -> None:
         """Tell it the slot that its state has. It reads this once its import has ended."""
+        if self.is_gone:
+            return
         settings = self.release.settings
         if self.serves_http and settings.max_requests:
             jitter = random.randint(0, settings.max_requests_jitter)
             self.request_limit = settings.max_requests + jitter
-        if self.imported:
+        if self.imported.done():
             self.began = time.monotonic()
         try:
             self._activity_file = self._own(memory_file("rollcluster-activity"))
@@ -157,29 +148,22 @@ class WorkerProcess:
         self._activity_file = self._own(running.activity_file)
         self._connect(socket.socket(fileno=running.channel))
 
-    async def _wait(self) -> Failure:
-        """Wait for its end, release what it held, and say why it ended."""
+    def exited(self, code: int | None) -> None:
+        """Hear its last words, and release what it held."""
+        if self.is_gone:
+            return
+        self.is_gone, self.code = True, code
         with self._files:
-            await self._exited.wait()
             self.read_all()
             stacks, self._last_histograms = self._read_stacks(), self.histograms()
             self._crash_file = self._activity_file = None
         while self._offers:
             self._offers.popleft().set_result([])
         who = "the import" if self.state.slot.pool == wire.IMPORTING else f"worker {self}"
-        failure = self.failure or Failure(f"{who} {describe_exit(self.code)}")
-        return dataclasses.replace(failure, traceback=failure.traceback or stacks)
-
-    def exited(self, code: int | None) -> None:
-        if not self.is_gone:
-            self.code = code
-            self._exited.set()
-            self._import_ended.set()
-
-    def fail(self, failure: Failure) -> None:
-        """There is no process."""
-        self.failure = self.failure or failure
-        self.exited(None)
+        failure = self.failure or Failure(f"{who} {describe_exit(code)}")
+        self.ended.set_result(replace(failure, traceback=failure.traceback or stacks))
+        if not self.imported.done():
+            self.imported.set_result(self.ended.result())
 
     def kill(self, reason: str, *, with_stacks: bool = False) -> None:
         self.failure = self.failure or Failure(reason)
@@ -253,11 +237,11 @@ class WorkerProcess:
         self.grace_ends = time.monotonic() + self.release.settings.graceful_timeout
         self.send(wire.Stop(0))
 
-    def offer(self, offer: wire.Offer, fds: list[int]) -> "asyncio.Future[list[bool]]":
+    def offer(self, connections: list[wire.IdleConnection]) -> asyncio.Future[list[bool]]:
         """The answer comes at the latest with its end. Until then it may still take them."""
         answer: asyncio.Future[list[bool]] = self._loop.create_future()
         try:
-            self.send(offer, fds)
+            self.send(wire.Offer(connections), [each.fd for each in connections])
         except OSError:
             answer.set_result([])
         else:
@@ -266,8 +250,7 @@ class WorkerProcess:
 
     def expect_connections(self, change: int) -> None:
         """Keep the count about right until its next report."""
-        movable = self.report.movable + change
-        self.report = msgspec.structs.replace(self.report, movable=movable)
+        self.report.movable += change
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         if self._peer:
@@ -281,6 +264,7 @@ class WorkerProcess:
 
     def take_report(self, report: wire.StatusReport) -> None:
         self.report, self.heard = report, time.monotonic()
+        self.state.answered = Tally(report.requests, report.errors)
         if report.lingering:
             self.grace_ends = self.heard
 
@@ -304,31 +288,21 @@ class WorkerProcess:
                 if stacks and stacks == before:
                     break
             self._erase_stacks()  # or they would pass for those of a later crash
-            if (
-                stacks
-                and self.is_web
-                and self.release.interface == "wsgi"
-                and self.heard < math.inf
-            ):
+            may_have_greenlets = self.is_web and self.release.interface == "wsgi"
+            if stacks and may_have_greenlets and self.heard < math.inf:
                 self._waiting = self._loop.create_future()
                 self.send(wire.DescribeWaiting())
                 with suppress(TimeoutError):
                     stacks += "\n\n" + await asyncio.wait_for(self._waiting, _DUMP_WAIT)
             return stacks.strip() or None
 
-    async def _fork(self) -> None:
-        if self.failure:
-            return
-        self._crash_file = self._own(memory_file("rollcluster-stacks"))
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._connect(ours)
-            fds = [theirs.fileno(), self._crash_file]
-            self._forking = asyncio.create_task(self.release.fork(self.age, fds))
-            await asyncio.wait([self._forking])
-            if not self._forking.cancelled():
-                self._template, self.kept = self._forking.result()
-                self.forked = self.began = time.monotonic()
+    async def _ask_for_fork(self, fds: list[int]) -> None:
+        """If no process gets the other end of its channel, `_hang_up` follows."""
+        try:
+            self._template, self.kept = await self.release.fork(self.age, fds)
+            self.forked = self.began = time.monotonic()
+        except Exception as error:
+            self.failure = self.failure or failure_of(error)
 
     def _own(self, fd: int) -> int:
         self._files.callback(os.close, fd)
@@ -363,17 +337,15 @@ class WorkerProcess:
             case wire.Ready() if self.failure or self.is_gone:
                 pass
             case Imported():
-                self.imported = message
                 self.start_seconds, self.began = time.monotonic() - self.began, time.monotonic()
-                self._import_ended.set()
+                self.imported.set_result(message)
             case wire.Ready(interface):
                 self.heard = time.monotonic()
                 self.start_seconds += self.heard - self.began
-                self.release.note_start(self.start_seconds)
-                self.release.learn_interface(interface)
+                self.release.note_start(self.start_seconds, interface)
                 self._on_message(self, message, fds)
-            case wire.Failed(reason, traceback, exit_code, cause):
-                self.failure = self.failure or Failure(reason, traceback, exit_code, cause)
+            case Failure():
+                self.failure = self.failure or message
                 self._loop.call_later(_GIVE_UP_AFTER, self._give_up)
             case wire.Finishing():
                 self.is_finishing = True

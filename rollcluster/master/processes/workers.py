@@ -8,31 +8,29 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 
-from rollcluster.common.background import spawn, wait_until
+from rollcluster.common.background import spawn
 from rollcluster.common.descriptors import open_shared_queue
 from rollcluster.common.process import QUIT_HOOK_SIGNAL
 from rollcluster.control.model import Crash
-from rollcluster.logs.writer import LogWriter
-from rollcluster.master.history import RolloutRecord
 from rollcluster.master.processes.adoption import RunningWorker
-from rollcluster.master.processes.children import Children, describe_exit
-from rollcluster.master.processes.driver import Driver
-from rollcluster.master.processes.hook_relay import HookRelay
+from rollcluster.master.processes.children import describe_exit
+from rollcluster.master.processes.failures import ReleaseError
 from rollcluster.master.processes.monitor import SHUTDOWN_ALLOWANCE
 from rollcluster.master.processes.moving import ConnectionMover
 from rollcluster.master.processes.release import Release
-from rollcluster.master.processes.template import ReleaseError
+from rollcluster.master.processes.templates import Templates
 from rollcluster.master.processes.worker import WorkerProcess
-from rollcluster.master.rollout import events as e
+from rollcluster.master.rollout.canary import Tally
 from rollcluster.master.rollout.machine import Machine
 from rollcluster.master.rollout.slots import Phase, Slot, Verb, WorkerState
 from rollcluster.master.statistics import Histograms, Statistics
 from rollcluster.settings import MB
 from rollcluster.wire import messages as wire
 from rollcluster.wire.base import Message
+from rollcluster.wire.messages import Failure
 from rollcluster.wire.template import Imported
 
 log = logging.getLogger("rollcluster")
@@ -46,29 +44,28 @@ class Workers:
     def __init__(
         self,
         machine: Machine,
-        driver: Driver,
-        children: Children,
+        advance: Callable[[], None],
+        templates: Templates,
         statistics: Statistics,
-        log_writer: LogWriter,
-        listeners: Sequence[socket.socket],
     ) -> None:
+        """`advance` carries out what follows from the news that the machine has been given."""
         self.connections = ConnectionMover(machine, self)
-        self.hooks = HookRelay(listeners)
         self._machine = machine
-        self._driver = driver
+        self._advance = advance
+        self._templates = templates
         self._statistics = statistics
-        self._log_writer = log_writer
-        self._web_files = [*open_shared_queue(), *(sock.fileno() for sock in listeners)]
+        self._log_writer = templates.resources.log_writer
+        listeners = [sock.fileno() for sock in templates.resources.listeners]
+        self._web_files = [*open_shared_queue(), *listeners]
+        self._all: list[WorkerProcess] = []
         self._spares: list[WorkerProcess] = []  # they have imported the app, and have no slot yet
-        self._by_key: dict[int, WorkerProcess] = {}
         self._sampled = 0.0
-        children.watch(self._reaped)
 
     def __iter__(self) -> Iterator[WorkerProcess]:
-        return iter(list(self._by_key.values()))
+        return iter(self._all.copy())
 
     def in_order(self) -> list[WorkerProcess]:
-        return sorted(self, key=lambda worker: (worker.state.slot, worker.state.key))
+        return sorted(self, key=lambda worker: worker.state.slot)
 
     def tick(self) -> None:
         self.connections.tick()
@@ -77,7 +74,8 @@ class Workers:
             self._statistics.sample(self.histograms())
             if (plan := self._machine.current) and wire.WEB in plan.sizes:
                 serving = sum(w.is_web and w.state.phase is Phase.SERVING for w in self)
-                self.hooks.take_census(plan.generation, self._machine.size(wire.WEB, plan), serving)
+                wanted = self._machine.size(wire.WEB, plan)
+                self._templates.take_census(plan.generation, wanted, serving)
 
     def histograms(self) -> list[Histograms]:
         return [worker.histograms() for worker in self if worker.is_web]
@@ -85,15 +83,10 @@ class Workers:
     async def import_ahead(self, release: Release, count: int) -> Imported:
         """Fork that many spares, and wait for their imports. Raises ReleaseError."""
         self.dismiss_spares()
-        spares = [
-            self._add(self._state_for(wire.IMPORTING, release), release) for _ in range(count)
-        ]
+        spares = [self._fork(_without_slot(wire.IMPORTING, release), release) for _ in range(count)]
         try:
-            for spare in spares:
-                await spare.fork(self.hooks.next_age())
-            imports = [spawn(spare.wait_for_import()) for spare in spares]
-            for first_to_end in asyncio.as_completed(imports):
-                if isinstance(outcome := await first_to_end, e.Failure):
+            for first_to_end in asyncio.as_completed([spare.imported for spare in spares]):
+                if isinstance(outcome := await first_to_end, Failure):
                     await self._dismiss(spares)
                     raise ReleaseError(outcome)
                 imported = outcome
@@ -115,17 +108,22 @@ class Workers:
         while self._spares:
             self._spares.pop().dismiss()
 
-    def boot(self, state: WorkerState, release: Release) -> None:
-        spawn(self._start_and_supervise(self._take(state, release)))
+    def boot(self, state: WorkerState, release: Release) -> WorkerProcess:
+        """Give the slot to a spare of that release, or else to a new process."""
+        worker = next((w for w in self._spares if w.release is release and not w.is_gone), None)
+        if worker:
+            self._spares.remove(worker)
+            worker.state = state
+        else:
+            worker = self._fork(state, release)
+        worker.assign(self._web_files if worker.is_web else [])
+        return worker
 
     def adopt(self, running: RunningWorker, release: Release) -> None:
-        worker = self._add(running.state, release)
-        worker.adopt(running)
-        spawn(self._supervise(worker))
+        self._add(running.state, release).adopt(running)
 
-    def order(self, verb: Verb, key: int) -> None:
-        if (worker := self._by_key.get(key)) is None:
-            return  # the machine is about to hear of its exit
+    def order(self, verb: Verb, state: WorkerState) -> None:
+        worker = next(worker for worker in self._all if worker.state is state)
         match verb:
             case "accept":
                 log.info("worker up %s", worker)
@@ -144,27 +142,28 @@ class Workers:
         state = worker.state
         if not (state.needs_recycling or worker.is_gone or self._machine.stopping):
             self._count_recycle(worker, reason)
-            self._driver.post(e.RecycleRequested(state.key, is_near_limit))
+            state.is_near_limit |= is_near_limit
+            state.needs_recycling = not is_near_limit
+            self._advance()
 
-    async def run_before_release(self, release: Release, record: RolloutRecord) -> None:
+    async def run_before_release(self, release: Release) -> None:
         """Raises ReleaseError."""
-        record.note("running before_release")
-        worker = self._take(self._state_for(wire.BEFORE_RELEASE, release), release)
+        worker = self.boot(_without_slot(wire.BEFORE_RELEASE, release), release)
         try:
-            await self._start(worker)
             failure = await asyncio.shield(worker.ended)
         finally:
             if not worker.is_gone:
                 worker.kill("its rollout was abandoned")
         if worker.code != 0 or worker.failure:
             reason = f"before_release failed: {failure.reason}"
-            raise ReleaseError(e.Failure(reason, failure.traceback, cause="code"))
+            raise ReleaseError(Failure(reason, failure.traceback, cause="code"))
 
     async def stop(self, deadline: float) -> None:
         """Services go last, since the requests that are finishing may call them."""
         await self.stop_some([worker for worker in self if not worker.is_service], deadline)
         await self.stop_some(list(self), deadline)
-        await self.hooks.finish(max(deadline - time.monotonic(), 0) + SHUTDOWN_ALLOWANCE)
+        self.connections.place_held()
+        await self._templates.stop(max(deadline - time.monotonic(), 0) + SHUTDOWN_ALLOWANCE)
 
     async def stop_some(self, workers: list[WorkerProcess], deadline: float) -> None:
         # Web workers pool the connections that wait, in a queue whose end they know by its EOF.
@@ -180,8 +179,8 @@ class Workers:
     async def wait_until_gone(self, workers: list[WorkerProcess], deadline: float) -> None:
         """The monitor kills those that overstay. This holds even if it does not."""
         patience = max(deadline - time.monotonic(), 0) + SHUTDOWN_ALLOWANCE + _KILL_ALLOWANCE
-        keys = {worker.state.key for worker in workers}
-        await wait_until(lambda: keys.isdisjoint(self._by_key), patience)
+        if workers:
+            await asyncio.wait([worker.ended for worker in workers], timeout=patience)
 
     def hurry(self) -> None:
         for worker in self:
@@ -191,63 +190,51 @@ class Workers:
                 _HURRIED_EXIT, worker.kill, "the stop was hurried"
             )
 
-    def _state_for(self, pool: str, release: Release) -> WorkerState:
-        """For a process that the slot table does not know."""
-        return WorkerState(self._machine.slots.new_key(), Slot(pool, 0), release.generation)
+    def reaped(self, pid: int, code: int) -> None:
+        for worker in self:
+            if worker.pid is None:
+                worker.read_all()  # its pid may be on the way
+            if worker.pid == pid:
+                worker.exited(code)
 
     def _add(self, state: WorkerState, release: Release) -> WorkerProcess:
-        worker = self._by_key[state.key] = WorkerProcess(state, release, self._hear)
-        worker.ended.add_done_callback(lambda _: self._forget(worker))
+        worker = WorkerProcess(state, release, self._hear)
+        self._all.append(worker)
+        worker.ended.add_done_callback(lambda ended: self._forget(worker, ended.result()))
         return worker
 
-    def _take(self, state: WorkerState, release: Release) -> WorkerProcess:
-        """A spare of that release, or else a worker that is yet to be forked."""
-        for spare in self._spares:
-            if spare.release is release and not spare.is_gone:
-                self._spares.remove(spare)
-                self._by_key[state.key] = self._by_key.pop(spare.state.key)
-                spare.state = state
-                return spare
-        return self._add(state, release)
+    def _fork(self, state: WorkerState, release: Release) -> WorkerProcess:
+        worker = self._add(state, release)
+        worker.fork(self._templates.next_age())
+        return worker
 
     async def _dismiss(self, spares: list[WorkerProcess]) -> None:
         for spare in spares:
             spare.dismiss()
         await asyncio.wait([spare.ended for spare in spares])
 
-    async def _start(self, worker: WorkerProcess) -> None:
-        if worker.imported is None:
-            await worker.fork(self.hooks.next_age())
-        if not worker.is_gone:
-            worker.assign(self._web_files if worker.is_web else [])
-
-    async def _start_and_supervise(self, worker: WorkerProcess) -> None:
-        await self._start(worker)
-        await self._supervise(worker)
-
-    async def _supervise(self, worker: WorkerProcess) -> None:
-        failure = e.Failure(f"the master lost track of worker {worker}; see its log")
+    def _forget(self, worker: WorkerProcess, failure: Failure) -> None:
+        state = worker.state
+        self._all.remove(worker)
         try:
-            failure = await worker.ended
-            self._report_exit(worker, failure)
-            if worker.state.is_awaited and not worker.state.slot.exclusive:
+            if worker.pid:
+                self._templates.worker_ended(worker.pid)
+            if worker.is_web:
+                self._statistics.count_departed(worker.histograms())
+            if state in self._machine.slots.workers:
+                self._report_exit(worker, failure)
+            if state.is_awaited and not state.slot.exclusive:
                 self.dismiss_spares()  # they imported the app while it held what they would need
         finally:
-            self._driver.post(e.WorkerExited(worker.state.key, failure))
-
-    def _forget(self, worker: WorkerProcess) -> None:
-        del self._by_key[worker.state.key]
-        if worker.pid:
-            self.hooks.worker_ended(worker.pid)
-        if worker.is_web:
-            self._statistics.count_departed(worker.histograms())
+            self._machine.exited(state, failure, time.monotonic())
+            self._advance()
 
     def _count_recycle(self, worker: WorkerProcess, reason: str) -> None:
         if worker.state.phase is not Phase.DRAINING and not worker.state.is_near_limit:
             log.info("recycling worker %s: %s", worker, reason)
             self._statistics.count("recycles")
 
-    def _report_exit(self, worker: WorkerProcess, failure: e.Failure) -> None:
+    def _report_exit(self, worker: WorkerProcess, failure: Failure) -> None:
         state, rollout = worker.state, self._machine.rollout
         has_served = state.serving_since is not None
         if self._machine.slots.may_have_met_predecessor(state, failure.cause):
@@ -279,36 +266,34 @@ class Workers:
             case wire.Logged():
                 self._log_writer.put(message, worker.pid, str(state.slot), state.generation)
             case wire.Started(pid):
-                self.hooks.worker_began(pid, worker.age)
+                self._templates.worker_began(pid, worker.age)
             case wire.StatusReport():
                 self._count(worker, message)
             case wire.Ready():
-                self._driver.post(e.WorkerHolds(state.key, message.holds))
+                state.holds = message.holds
                 spawn(self._admit(worker, message))
             case wire.Holding(holds):
-                self._driver.post(e.WorkerHolds(state.key, holds))
+                state.holds = holds
             case wire.LimitReached():
                 self._count_recycle(worker, f"it has taken {worker.request_limit} requests")
-                self._driver.post(e.WorkerReachedLimit(state.key))
+                self._machine.reached_limit(state)
+                self._advance()
             case wire.Withdrawn():
-                self._driver.post(e.WorkerWithdrew(state.key))
+                state.note_withdrawn()
+                self._advance()
             case wire.NeedsRecycling(reason):
                 self.recycle(worker, reason)
             case wire.Offer():
                 self.connections.place(message, fds, worker)
 
     def _count(self, worker: WorkerProcess, report: wire.StatusReport) -> None:
-        done, failed = (
-            report.requests - worker.report.requests,
-            report.errors - worker.report.errors,
-        )
+        done, failed = Tally(report.requests, report.errors).since(worker.state.answered)
         worker.take_report(report)
         slot = str(worker.state.slot)
         self._statistics.count_failures(slot, worker.release.identity, report.failures)
         if done or failed:
             self._statistics.count("task_calls" if worker.is_service else "requests", done)
             self._statistics.count("task_faults" if worker.is_service else "errors", failed)
-            self._driver.post(e.WorkerAnswered(worker.state.key, report.requests, report.errors))
 
     async def _admit(self, worker: WorkerProcess, ready: wire.Ready) -> None:
         try:
@@ -319,14 +304,13 @@ class Workers:
             worker.stop(time.monotonic())
         finally:
             if not worker.failure and not worker.is_gone:
-                self._driver.post(e.WorkerReady(worker.state.key))
+                worker.state.note_ready()
+                self._advance()
 
-    def _reaped(self, pid: int, code: int) -> None:
-        for worker in self:
-            if worker.pid is None:
-                worker.read_all()  # its pid may be on the way
-            if worker.pid == pid:
-                worker.exited(code)
+
+def _without_slot(pool: str, release: Release) -> WorkerState:
+    """For a process that the slot table does not know."""
+    return WorkerState(Slot(pool, 0), release.generation)
 
 
 async def _measure(worker: WorkerProcess) -> None:

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import msgspec
@@ -12,22 +13,18 @@ import msgspec
 from rollcluster import wire
 from rollcluster.common.background import spawn, wait_until
 from rollcluster.common.descriptors import memory_file
+from rollcluster.errors import NotRunning
 from rollcluster.master.history import RolloutRecord
-from rollcluster.master.processes.children import Children, describe_exit
-from rollcluster.master.processes.driver import Driver, failure_of
+from rollcluster.master.processes.children import describe_exit
+from rollcluster.master.processes.failures import ReleaseError, failure_of
 from rollcluster.master.processes.janitor import signal_group
 from rollcluster.master.processes.release import resolve_directory
-from rollcluster.master.processes.releases import Releases
 from rollcluster.master.processes.supervisor import Supervisor
-from rollcluster.master.processes.template import ReleaseError
 from rollcluster.master.processes.worker import WorkerProcess
-from rollcluster.master.processes.workers import Workers
-from rollcluster.master.resources import Resources
 from rollcluster.master.restart.fallback import command, read_whole
 from rollcluster.master.restart.state import RestartState, Verdict, write_state
-from rollcluster.master.rollout import events as e
 from rollcluster.tasks.server.broker import Broker
-from rollcluster.wire.messages import SERVICE, SINGLETON, WEB
+from rollcluster.wire.messages import SERVICE, SINGLETON, WEB, Failure
 
 log = logging.getLogger("rollcluster")
 
@@ -47,34 +44,26 @@ class Successor(msgspec.Struct, frozen=True):
 
 
 class Restart:
-    def __init__(
-        self,
-        resources: Resources,
-        supervisor: Supervisor,
-        driver: Driver,
-        releases: Releases,
-        workers: Workers,
-        children: Children,
-        broker: Broker,
-    ) -> None:
+    def __init__(self, supervisor: Supervisor, broker: Broker) -> None:
         self.prepared: asyncio.Future[Successor] = asyncio.get_running_loop().create_future()
-        self._resources = resources
+        self.before_workers_leave: Callable[[], None] = lambda: None
         self._supervisor = supervisor
-        self._driver = driver
-        self._releases = releases
-        self._workers = workers
-        self._children = children
+        self._releases = supervisor.releases
+        self._workers = supervisor.workers
         self._broker = broker
         self._preparing: tuple[asyncio.Task[None], RolloutRecord] | None = None
+        supervisor.on_reset = lambda: self.abandon(Failure("it was abandoned by a reset"))
 
     def request(self) -> RolloutRecord:
+        if self._supervisor.shutdown.is_requested:
+            raise NotRunning("the cluster is stopping")
         record = self._supervisor.begin_restart()
         log.info("restart requested")
         record.note("trying the new master")
         self._preparing = spawn(self._prepare(record)), record
         return record
 
-    def abandon(self, failure: e.Failure) -> None:
+    def abandon(self, failure: Failure) -> None:
         """Go back to serving as before, unless it is too late for that."""
         if self._preparing and not self.prepared.done():
             (task, record), self._preparing = self._preparing, None
@@ -82,7 +71,7 @@ class Restart:
             self._broker.resume()
             self._supervisor.abandon_restart(record, failure)
 
-    def take_back(self, failure: e.Failure) -> None:
+    def take_back(self, failure: Failure) -> None:
         """The successor was prepared, but could not be executed."""
         self.prepared = asyncio.get_running_loop().create_future()
         self.abandon(failure)
@@ -96,17 +85,15 @@ class Restart:
             else:
                 record.note("draining the workers, which cannot work with the new master")
                 await self._drain_all()
-        except ReleaseError as error:
-            self.abandon(error.failure)
         except Exception as error:
-            log.exception("preparing the restart failed")
             self.abandon(failure_of(error))
         else:
             record.note("replacing the master")
             self.prepared.set_result(successor)
 
     async def _run_trial(self, generation: int) -> Successor:
-        launch, claims = self._resources.launch, self._resources.claims.held
+        resources, children = self._supervisor.resources, self._supervisor.children
+        launch, claims = resources.launch, resources.claims.held
         python, directory = resolve_directory(launch.python), os.path.realpath(launch.directory)
         with ExitStack() as files:
             verdict_file = memory_file("rollcluster-verdict")
@@ -115,7 +102,7 @@ class Restart:
                 launch=launch,
                 generation=generation,
                 wire_version=wire.VERSION,
-                fixed=msgspec.structs.asdict(self._resources.settings.fixed()),
+                fixed=msgspec.structs.asdict(resources.settings.fixed()),
                 claims=claims,
                 verdict_file=verdict_file,
             )
@@ -123,23 +110,23 @@ class Restart:
             files.callback(os.close, state_file)
             fds = [state_file, verdict_file, *(fd for c in claims.values() for fd in c.fds)]
             try:
-                pid = self._children.start(command(python, state_file), directory, os.environ, fds)
+                pid = children.start(command(python, state_file), directory, os.environ, fds)
             except OSError as error:
                 reason = f"cannot start the new master: {error.strerror}: {error.filename}"
-                raise ReleaseError(e.Failure(reason)) from None
+                raise ReleaseError(reason) from None
             code = await self._wait_for_trial(pid)
             text = read_whole(verdict_file)
         if not text:
             reason = f"the new master {describe_exit(code)}; see the standard error output"
-            raise ReleaseError(e.Failure(reason))
+            raise ReleaseError(reason)
         verdict = msgspec.json.decode(text, type=Verdict)
         if verdict.failure:
-            raise ReleaseError(e.Failure(verdict.failure, verdict.traceback))
+            raise ReleaseError(Failure(verdict.failure, verdict.traceback))
         return Successor(python, directory, state, verdict)
 
     async def _wait_for_trial(self, pid: int) -> int:
         """It has deadlines of its own. This one is for when it is frozen or broken."""
-        settings, exited = self._releases.settings, self._children.exit_of(pid)
+        settings, exited = self._releases.settings, self._supervisor.children.exit_of(pid)
         start_limit = self._releases.current.start_limit if self._releases.current else 0
         limit = 2 * start_limit + settings.release_timeout + settings.graceful_timeout
         try:
@@ -151,7 +138,7 @@ class Restart:
                 timer = loop.call_later(_TRIAL_EXIT_WAIT, signal_group, pid, signal.SIGKILL)
                 exited.add_done_callback(lambda _: timer.cancel())
         if not exited.done():
-            raise ReleaseError(e.Failure(f"the new master had not started after {limit:g}s"))
+            raise ReleaseError(f"the new master had not started after {limit:g}s")
         return exited.result()
 
     async def _drain_all(self) -> None:
@@ -161,6 +148,7 @@ class Restart:
         await self._broker.finish_outside_calls(grace)
         web = self._withhold(WEB)
         await wait_until(self._is_web_idle, grace)
+        self.before_workers_leave()
         # What is left are streams, and connections that cannot move.
         await wait_until(lambda: all(worker.is_gone for worker in web), PATIENCE)
         staying = [worker for worker in web if not worker.is_gone]
@@ -173,10 +161,10 @@ class Restart:
 
     def _withhold(self, kind: str) -> list[WorkerProcess]:
         """Empty the pools whose names begin with `kind`, and return their workers."""
-        release = self._releases.current
-        assert release and release.imported  # noqa: PT018
-        pools = frozenset(pool for pool in release.imported.pools if pool.startswith(kind))
-        self._driver.post(e.PoolsWithheld(pools))
+        machine = self._supervisor.machine
+        assert machine.current
+        machine.withhold(pool for pool in machine.current.sizes if pool.startswith(kind))
+        self._supervisor.advance()
         return [worker for worker in self._workers if worker.state.slot.pool.startswith(kind)]
 
     def _ages_of_requests(self) -> list[float]:

@@ -51,7 +51,7 @@ class RestartState(Struct, frozen=True, kw_only=True):
     registered: tuple[tuple[str, str], ...] = ()
     rollouts: tuple[RolloutStatus, ...] = ()
     rollout_keys: dict[str, int] = {}
-    totals: Totals = Totals()
+    totals: Totals = msgspec.field(default_factory=Totals)
     traffic: tuple[TrafficSample, ...] = ()
     crashes: tuple[Crash, ...] = ()
     incidents: tuple[Incident, ...] = ()

@@ -13,13 +13,12 @@ import msgspec
 from rollcluster.common.background import wait_until
 from rollcluster.master.parts import Master
 from rollcluster.master.processes.adoption import RunningProcesses
-from rollcluster.master.processes.driver import failure_of
-from rollcluster.master.processes.release import resolve_directory
+from rollcluster.master.processes.failures import failure_of
+from rollcluster.master.processes.release import Release, resolve_directory
 from rollcluster.master.restart import changes
 from rollcluster.master.restart.fallback import command
 from rollcluster.master.restart.preparation import PATIENCE, Successor
 from rollcluster.master.restart.state import Conversations, RestartState, write_state
-from rollcluster.master.rollout import events as e
 from rollcluster.master.signals import hold_signals
 
 log = logging.getLogger("rollcluster")
@@ -33,7 +32,7 @@ async def replace_master(master: Master, successor: Successor) -> None:
     hold_signals()
     try:
         await asyncio.sleep(0.01)  # for a signal that has been caught, but not yet handled
-        master.driver.post(e.WorkersPinned())
+        master.machine.pin_workers()
         await _wait_for_quiet(master)
         if master.fleet:  # last, as cache calls wait from here on
             await master.fleet.pause()
@@ -49,42 +48,42 @@ async def replace_master(master: Master, successor: Successor) -> None:
 
 def adopt(master: Master, state: RestartState) -> None:
     """Take up what the last master left running. Another try must still be possible after it."""
-    master.workers.connections.hold(state.connections)
+    master.workers.connections.held += state.connections
     master.releases.serving, master.releases.previous = state.serving, state.previous
     if state.processes is None:
         return
     running = msgspec.msgpack.decode(state.processes, type=RunningProcesses)
-    release = master.releases.adopt(running.plan.generation, running.release, running.previous)
+    templates = master.supervisor.templates
+    templates.adopt(running.templates, running.last_age)
+    master.releases.current = release = Release.adopt(templates, running.release)
+    master.releases.kept = Release.adopt(templates, running.kept) if running.kept else None
     for worker in running.workers:
         master.workers.adopt(worker, release)
-    states = [worker.state for worker in running.workers]
-    master.driver.post(e.Adopted(running.plan, states, running.last_key))
+    master.machine.adopt(running.plan, [worker.state for worker in running.workers])
 
 
 def commit(master: Master, state: RestartState) -> None:
     """The steps of taking over that cannot be taken back. None of them can end the master."""
     master.resources.claims.own()
     if state.janitor:
-        master.children.relieve(*state.janitor)
+        master.supervisor.children.relieve(*state.janitor)
     master.cache.commit()
     master.directory.refresh()
     try:
         changes.update_sockets(state, master.resources)
     except OSError as error:
         log.error("a socket keeps its old settings: %s; stop and start to apply them", error)
-    if release := master.releases.current:
-        master.workers.connections.place_held()
-        master.announcer.took_over(release)
+    master.supervisor.advance()
+    master.workers.connections.place_held()
 
 
 async def _wait_for_quiet(master: Master) -> None:
     """Return at a moment when no message is halfway between the master and a worker."""
 
     def is_quiet() -> bool:
-        templates = [release.template for release in master.releases.with_templates()]
         return (
             all(worker.can_be_handed_over for worker in master.workers)
-            and all(template.peer.is_between_messages for template in templates if template)
+            and all(template.peer.is_between_messages for template in master.supervisor.templates)
             and master.workers.connections.is_idle
         )
 
@@ -126,8 +125,8 @@ def _gather(master: Master, successor: Successor) -> tuple[RestartState, list[in
         claims=master.resources.claims.held,
         token=master.access.generated,
         connections=tuple(master.workers.connections.held),
-        process_groups=tuple(master.children.groups),
-        janitor=master.children.janitor(),
+        process_groups=tuple(master.supervisor.children.groups),
+        janitor=master.supervisor.children.janitor(),
         serving=master.releases.serving,
         previous=master.releases.previous,
         hooks_have_run=successor.verdict.hooks_have_run,
@@ -145,7 +144,8 @@ def _gather(master: Master, successor: Successor) -> tuple[RestartState, list[in
     fds += state.janitor[1:] if state.janitor else ()
     if successor.verdict.adopts_workers:
         processes = _running_processes(master)
-        conversations = Conversations(master.broker.hand_over(), tuple(master.ipc.hand_over()))
+        unrouted = master.ipc.hand_over(master.service.waiting)
+        conversations = Conversations(master.broker.hand_over(), tuple(unrouted))
         fds += *processes.fds(), *conversations.fds()
         state = msgspec.structs.replace(
             state,
@@ -158,14 +158,12 @@ def _gather(master: Master, successor: Successor) -> tuple[RestartState, list[in
 
 def _running_processes(master: Master) -> RunningProcesses:
     assert master.machine.current and master.releases.current  # noqa: PT018
-    release, kept = master.releases.current.hand_over(), master.releases.kept
-    previous = kept.hand_over() if kept else None
-    if previous and previous.template == release.hooks.other_template:
-        previous = None  # one process cannot be adopted twice
+    templates, kept = master.supervisor.templates, master.releases.kept
     return RunningProcesses(
         plan=master.machine.current,
-        release=release,
-        previous=previous,
+        release=master.releases.current.hand_over(),
+        kept=kept.hand_over() if kept else None,
+        templates=[template.hand_over() for template in templates],
         workers=[worker.hand_over() for worker in master.workers if worker.can_be_handed_over],
-        last_key=master.machine.slots.new_key(),
+        last_age=templates.last_age,
     )

@@ -21,13 +21,13 @@ from rollcluster.errors import RollclusterError
 from rollcluster.master.claims import Claims
 from rollcluster.master.history import RolloutRecord
 from rollcluster.master.parts import Master
+from rollcluster.master.processes.loading import Loader
 from rollcluster.master.processes.release import Release
 from rollcluster.master.resources import Resources, new_ipc_listener, read_settings
 from rollcluster.master.restart import changes
 from rollcluster.master.restart.state import RestartState, Verdict, read_state
-from rollcluster.master.rollout.events import Failure, Plan
 from rollcluster.master.rollout.slots import Slot
-from rollcluster.wire.messages import WEB
+from rollcluster.wire.messages import WEB, Failure
 from rollcluster.wire.template import Imported
 
 
@@ -51,47 +51,52 @@ def _judge(text: bytes) -> Verdict:
         return Verdict(failure=str(error))
 
 
-class TrialMaster(Master):
-    """It starts one worker of each pool, but none that would begin work by itself."""
+class TrialLoader(Loader):
+    """It plans one worker for each pool, but none that would begin work by itself."""
 
-    hooks_have_run = False
+    def __init__(self, master: Master) -> None:
+        super().__init__(master.releases, master.workers, None)
+        self.hooks_have_run = False
+        self._ipc = master.ipc
 
-    def make_plan(self, generation: int, imported: Imported) -> Plan:
+    def sizes(self, imported: Imported) -> dict[str, int]:
         sizes = {pool: min(size, 1) for pool, size in imported.pools.items()}
         for pool in sizes:
             if Slot(pool, 0).exclusive or (pool == WEB and not imported.serves_http):
                 sizes[pool] = 0
-        return Plan(generation, sizes)
+        return sizes
 
     async def run_hooks(self, release: Release, record: RolloutRecord) -> None:
         """If they used the cache, they must run again, since a trial's cache is thrown away."""
-        connections = self.ipc.connections
+        connections = self._ipc.connections
         await super().run_hooks(release, record)
-        self.hooks_have_run = self.ipc.connections == connections
+        self.hooks_have_run = self._ipc.connections == connections
 
 
 async def _try(resources: Resources, state: RestartState, cleanup: ExitStack) -> Verdict:
-    settings, private = resources.settings, []
+    settings = resources.settings
     adopts_workers = changes.can_adopt_workers(state, settings)
-    if resources.listeners and not adopts_workers:
-        address = f"unix:{discovery.make_home()}/{os.getpid()}.trial"
-        private.append(listening.listen(address, cleanup))
-        private[0].setblocking(False)
     if settings.cache_file:
         file.check(settings.cache_file, "cache_file" not in changes.changed(state, settings))
-        settings = msgspec.structs.replace(settings, cache_file=None)
-    fresh = RestartState(launch=state.launch, generation=state.generation)
-    master = TrialMaster(resources, fresh, settings, private, new_ipc_listener(cleanup))
+    # The running master still has the use of these three.
+    resources.settings = msgspec.structs.replace(settings, cache_file=None)
+    resources.ipc_listener = new_ipc_listener(cleanup)
+    if resources.listeners and not adopts_workers:
+        address = f"unix:{discovery.make_home()}/{os.getpid()}.trial"
+        resources.listeners = [listening.listen(address, cleanup)]
+        resources.listeners[0].setblocking(False)
+    master = Master(resources, RestartState(launch=state.launch, generation=state.generation))
+    master.supervisor.loader = loader = TrialLoader(master)
     try:
         master.cache.commit()
         master.directory.refresh()
         if not adopts_workers and (failure := await _try_the_app(master)):
             return Verdict(failure=failure.reason, traceback=failure.traceback)
     finally:
-        master.children.kill_all()
+        master.supervisor.children.kill_all()
         master.cache.close()
     return Verdict(
-        adopts_workers=adopts_workers, cache_layout=LAYOUT, hooks_have_run=master.hooks_have_run
+        adopts_workers=adopts_workers, cache_layout=LAYOUT, hooks_have_run=loader.hooks_have_run
     )
 
 

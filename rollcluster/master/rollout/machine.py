@@ -1,22 +1,22 @@
-"""The rollout machine: events in, actions out. No I/O, no clock.
+"""The rollout machine. It is told what has happened, and `step` says what to do. No I/O, no clock.
 
 A rollout only moves the goal, one slot at a time, and the slot table follows it. Taking the goal
-back is all that a failed rollout needs. Late and repeated events name a worker or a generation that
-is no longer of interest, and so change nothing.
+back is all that a failed rollout needs. Late and repeated news names a worker or a generation that
+is of no further interest, and so changes nothing.
 
     LOADING -> REPLACING -> COMMITTING -> done
        |           |
        +-----------+-> ROLLING_BACK -> failed
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from rollcluster.master.rollout import events as e
+from rollcluster.master.rollout.actions import Action, Finish, Load, Plan, Report
 from rollcluster.master.rollout.canary import Tally, verdict
 from rollcluster.master.rollout.slots import Course, Order, Phase, Slot, SlotTable, WorkerState
-from rollcluster.wire.messages import WEB
+from rollcluster.wire.messages import WEB, Failure
 
 FIRST_WEB_SLOT = Slot(WEB, 0)
 EXIT_PATIENCE = 5.0  # for a predecessor to free its memory; one with a stream takes longer
@@ -33,7 +33,7 @@ class Stage(Enum):
 class Rollout:
     generation: int
     stage: Stage = Stage.LOADING
-    plan: e.Plan | None = None
+    plan: Plan | None = None
     is_load_due: bool = True
     vacated: Slot | None = None  # its worker has stopped before the import
     reached: list[Slot] = field(default_factory=list)
@@ -42,8 +42,8 @@ class Rollout:
     exit_due: float = 0
     is_watching_canary: bool = False
     old_before: Tally = field(default_factory=Tally)
-    old_at_canary: dict[int, Tally] = field(default_factory=dict)
-    failure: e.Failure | None = None
+    old_at_canary: dict[WorkerState, Tally] = field(default_factory=dict)
+    failure: Failure | None = None
 
 
 class Machine:
@@ -51,17 +51,17 @@ class Machine:
         self, first_generation: int = 1, scaled: Mapping[str, tuple[int, int]] | None = None
     ) -> None:
         self.slots = SlotTable()
-        self.current: e.Plan | None = None
+        self.current: Plan | None = None
         self.rollout: Rollout | None = None
         self.queued: int | None = None
         self.stopping = False
         self.restarting = False
         # Each scaled pool's configured size and its own, which holds until the former changes.
         self.scaled = dict(scaled or {})
-        self._withheld: frozenset[str] = frozenset()
+        self._withheld: set[str] = set()
         self._is_pinned = False
         self._generations = first_generation - 1
-        self._actions: list[e.Action] = []
+        self._actions: list[Action] = []
 
     @property
     def next_generation(self) -> int:
@@ -77,8 +77,74 @@ class Machine:
         """Whether a restart may be keeping the web workers from accepting."""
         return WEB in self._withheld
 
-    def step(self, event: e.Event, now: float) -> list[e.Action]:
-        self._apply(event, now)
+    # What has happened
+
+    def request_reload(self) -> None:
+        if not self.stopping:
+            self.queued = self._generations = self.next_generation
+
+    def reset(self) -> None:
+        self.slots.backoffs.clear()
+        if self.current:
+            self._abandon(Failure("it was abandoned by a reset"))
+
+    def stop(self) -> None:
+        self.stopping = True
+        self._abandon(Failure("the cluster is stopping", exit_code=0))
+        if self.rollout:
+            self._finish(self.rollout)
+
+    def scale(self, pool: str, size: int) -> None:
+        if self.current and pool in self.current.sizes:
+            self.scaled[pool] = self.current.sizes[pool], size
+
+    def begin_restart(self) -> None:
+        """It takes the next generation's number. No rollout starts until it is abandoned."""
+        self.restarting = True
+        self._generations += 1
+
+    def withhold(self, pools: Iterable[str]) -> None:
+        """For a restart: these are to have no workers."""
+        self._withheld.update(pools)
+        self._actions += self.slots.empty(self._withheld)
+
+    def pin_workers(self) -> None:
+        """For a restart: none is to start or leave, as the next master takes them as they are."""
+        self._is_pinned = True
+
+    def abandon_restart(self) -> None:
+        self.restarting, self._is_pinned, self._withheld = False, False, set()
+
+    def adopt(self, plan: Plan, workers: Iterable[WorkerState]) -> None:
+        """The master that this one replaces has left it a release, with workers."""
+        self.current, self.slots.workers = plan, list(workers)
+
+    def loaded(self, generation: int, outcome: Plan | Failure) -> None:
+        """The answer to `Load`."""
+        rollout = self.rollout
+        if not rollout or rollout.generation != generation:
+            return
+        if rollout.stage is not Stage.LOADING or rollout.is_load_due:
+            return
+        if isinstance(outcome, Plan):
+            rollout.plan, rollout.stage = outcome, Stage.REPLACING
+            rollout.old_before = Tally.total(self._answers_of(self.current).values())
+        elif rollout.vacated is None and self._may_conflict(outcome):
+            self._vacate(rollout)
+        else:
+            self._fail(outcome)
+
+    def reached_limit(self, worker: WorkerState) -> None:
+        self._actions += self.slots.reached_limit(worker, self._course())
+
+    def exited(self, worker: WorkerState, failure: Failure, now: float) -> None:
+        has_crashed = self.slots.exited(worker, failure.cause, now)
+        if has_crashed and self.rollout and worker.generation == self.rollout.generation:
+            self._fail(failure)
+
+    # What follows from it
+
+    def step(self, now: float) -> list[Action]:
         while not self.stopping and not self._is_pinned:
             orders = self.slots.reconcile(self.goal(), self._course(), now)
             self._actions += orders
@@ -109,11 +175,11 @@ class Machine:
             for slot in self.goal()
         )
 
-    def size(self, pool: str, plan: e.Plan) -> int:
+    def size(self, pool: str, plan: Plan) -> int:
         configured, scaled = self.scaled.get(pool, (None, 0))
         return scaled if configured == plan.sizes[pool] else plan.sizes[pool]
 
-    def _slots_of(self, plan: e.Plan | None) -> list[Slot]:
+    def _slots_of(self, plan: Plan | None) -> list[Slot]:
         if plan is None:
             return []
         return [
@@ -135,63 +201,7 @@ class Machine:
             stop_first=stop_first or plan.stop_first,
         )
 
-    def _apply(self, event: e.Event, now: float) -> None:
-        rollout = self.rollout
-        is_loading = rollout and rollout.stage is Stage.LOADING and not rollout.is_load_due
-        loading = rollout.generation if rollout and is_loading else None
-        match event:
-            case e.ReloadRequested() if not self.stopping:
-                self.queued = self._generations = self.next_generation
-            case e.ResetRequested():
-                self.slots.end_backoffs()
-                if self.current:
-                    self._abandon(e.Failure("it was abandoned by a reset"))
-            case e.StopRequested():
-                self.stopping = True
-                self._abandon(e.Failure("the cluster is stopping", exit_code=0))
-                if rollout:
-                    self._finish(rollout)
-            case e.ScaleRequested(pool, size) if self.current and pool in self.current.sizes:
-                self.scaled[pool] = self.current.sizes[pool], size
-            case e.RestartBegan():
-                self.restarting = True
-                self._generations += 1
-            case e.PoolsWithheld(pools):
-                self._withheld |= pools
-                self._actions += self.slots.empty(pools)
-            case e.WorkersPinned():
-                self._is_pinned = True
-            case e.RestartAbandoned():
-                self.restarting, self._is_pinned, self._withheld = False, False, frozenset()
-            case e.Adopted(plan, workers, last_key):
-                self.current = plan
-                self.slots.adopt(workers, last_key)
-            case e.Loaded(plan) if rollout and plan.generation == loading:
-                rollout.plan, rollout.stage = plan, Stage.REPLACING
-                rollout.old_before = Tally.total(map(_tally, self._web_workers(old=True)))
-            case e.LoadFailed(generation, failure) if rollout and generation == loading:
-                if rollout.vacated is None and self._may_conflict(failure):
-                    self._vacate(rollout)
-                else:
-                    self._fail(failure)
-            case e.WorkerHolds(key, holds):
-                self.slots.set_holds(key, holds)
-            case e.WorkerReachedLimit(key):
-                self._actions += self.slots.reached_limit(key, self._course())
-            case e.WorkerReady(key):
-                self.slots.ready(key)
-            case e.WorkerWithdrew(key):
-                self.slots.withdrawn(key)
-            case e.RecycleRequested(key, is_near_limit):
-                self.slots.recycle(key, is_near_limit=is_near_limit)
-            case e.WorkerAnswered(key, requests, errors):
-                self.slots.count(key, requests, errors)
-            case e.WorkerExited(key, failure):
-                lost = self.slots.exited(key, failure.cause, now)
-                if lost and rollout and lost.generation == rollout.generation:
-                    self._fail(failure)
-
-    def _may_conflict(self, failure: e.Failure) -> bool:
+    def _may_conflict(self, failure: Failure) -> bool:
         serving = self.slots.serving(FIRST_WEB_SLOT)
         return serving is not None and self.slots.may_conflict(
             FIRST_WEB_SLOT, len(serving.holds), failure.cause
@@ -202,13 +212,13 @@ class Machine:
         self._actions += self.slots.vacate(FIRST_WEB_SLOT, rollout.generation)
         self._report(rollout, f"stopping {FIRST_WEB_SLOT} before its successor starts")
 
-    def _abandon(self, failure: e.Failure) -> None:
+    def _abandon(self, failure: Failure) -> None:
         self._fail(failure)
         if self.queued:
-            self._actions.append(e.Finish(self.queued, failure))
+            self._actions.append(Finish(self.queued, failure))
             self.queued = None
 
-    def _fail(self, failure: e.Failure) -> None:
+    def _fail(self, failure: Failure) -> None:
         rollout = self.rollout
         if rollout and rollout.stage in (Stage.LOADING, Stage.REPLACING):
             rollout.stage, rollout.failure = Stage.ROLLING_BACK, failure
@@ -229,7 +239,7 @@ class Machine:
             return self._load(rollout)
         if rollout.stage is Stage.REPLACING and rollout.plan:
             return self._replace(rollout, rollout.plan, now)
-        if any(map(self._holds_up, self.slots.workers.values())) or self._is_refilling(rollout):
+        if any(map(self._holds_up, self.slots.workers)) or self._is_refilling(rollout):
             return False
         self._finish(rollout)
         return True
@@ -239,7 +249,7 @@ class Machine:
         if not rollout.is_load_due or any(worker.is_awaited for worker in leaving):
             return False
         rollout.is_load_due = False
-        self._actions.append(e.Load(rollout.generation))
+        self._actions.append(Load(rollout.generation))
         return True
 
     def _is_refilling(self, rollout: Rollout) -> bool:
@@ -257,10 +267,10 @@ class Machine:
         # If the old release cannot come back, the new worker is better than none.
         return worker.phase is not Phase.SERVING or worker.slot not in self.slots.backoffs
 
-    def _replace(self, rollout: Rollout, plan: e.Plan, now: float) -> bool:
+    def _replace(self, rollout: Rollout, plan: Plan, now: float) -> bool:
         slots = self._slots_of(plan)
         if rollout.is_watching_canary and (reason := self._judge(rollout)):
-            self._fail(e.Failure(reason))
+            self._fail(Failure(reason))
             return True
         pending = [slot for slot in rollout.reached[rollout.finished :] if slot in slots]
         if not all(self.slots.is_filled(slot, plan.generation) for slot in pending):
@@ -282,7 +292,7 @@ class Machine:
             self.scaled = {p: s for p, s in self.scaled.items() if plan.sizes.get(p) == s[0]}
         return True
 
-    def _next_slot(self, remaining: list[Slot], plan: e.Plan) -> Slot:
+    def _next_slot(self, remaining: list[Slot], plan: Plan) -> Slot:
         """Pool by pool. A holder comes last, so that its successor is alone to take what it had."""
         course = self._course()
         return min(
@@ -294,7 +304,7 @@ class Machine:
         last = self.slots.of(rollout.reached[-1]) if now < rollout.exit_due else []
         return any(worker.phase is Phase.DRAINING for worker in last)
 
-    def _rest_after(self, rollout: Rollout, plan: e.Plan, more: bool, now: float) -> None:
+    def _rest_after(self, rollout: Rollout, plan: Plan, more: bool, now: float) -> None:
         slot = rollout.reached[-1]
         self._report(rollout, f"{slot} runs generation {plan.generation}")
         rollout.rest_until = now + plan.pause if more else now
@@ -302,24 +312,24 @@ class Machine:
         if _is_at_canary(rollout, plan):
             rollout.is_watching_canary = True
             rollout.rest_until = max(rollout.rest_until, now + plan.canary)
-            rollout.old_at_canary = {w.key: _tally(w) for w in self._web_workers(old=True)}
+            rollout.old_at_canary = self._answers_of(self.current)
             self._report(rollout, f"watching the canary for {plan.canary:g}s")
 
     def _judge(self, rollout: Rollout) -> str | None:
         meanwhile = Tally.total(
-            _tally(worker).since(rollout.old_at_canary.get(worker.key, Tally()))
-            for worker in self._web_workers(old=True)
+            answered.since(rollout.old_at_canary.get(worker, Tally()))
+            for worker, answered in self._answers_of(self.current).items()
         )
-        new = Tally.total(map(_tally, self._web_workers(old=False)))
+        new = Tally.total(self._answers_of(rollout.plan).values())
         return verdict(new, meanwhile, rollout.old_before)
 
-    def _web_workers(self, *, old: bool) -> list[WorkerState]:
-        side = self.current if old else self.rollout
-        return [
-            worker
-            for worker in self.slots.workers.values()
-            if side and worker.slot.pool == WEB and worker.generation == side.generation
-        ]
+    def _answers_of(self, plan: Plan | None) -> dict[WorkerState, Tally]:
+        """Those of each of its web workers."""
+        return {
+            worker: worker.answered
+            for worker in self.slots.workers
+            if plan and worker.slot.pool == WEB and worker.generation == plan.generation
+        }
 
     def _report_boots(self, orders: list[Order]) -> None:
         if (rollout := self.rollout) and self.current:
@@ -329,18 +339,14 @@ class Machine:
 
     def _report(self, rollout: Rollout, text: str) -> None:
         total = len(self._slots_of(rollout.plan))
-        self._actions.append(e.Report(rollout.generation, text, rollout.finished, total))
+        self._actions.append(Report(rollout.generation, text, rollout.finished, total))
 
     def _finish(self, rollout: Rollout) -> None:
         self.rollout = None
-        self._actions.append(e.Finish(rollout.generation, rollout.failure))
+        self._actions.append(Finish(rollout.generation, rollout.failure))
 
 
-def _is_at_canary(rollout: Rollout, plan: e.Plan) -> bool:
+def _is_at_canary(rollout: Rollout, plan: Plan) -> bool:
     """Whether the last slot that it has reached is its first web slot, and that is watched."""
     web = [slot for slot in rollout.reached if slot.pool == WEB]
     return bool(plan.canary and web) and web == rollout.reached[-1:]
-
-
-def _tally(worker: WorkerState) -> Tally:
-    return Tally(worker.requests, worker.errors)

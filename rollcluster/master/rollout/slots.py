@@ -15,11 +15,12 @@ successor fails beside it, or comes up with less.
 """
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Literal, NamedTuple
 
+from rollcluster.master.rollout.canary import Tally
 from rollcluster.wire.messages import SINGLETON, WEB, Cause
 
 STABLE_AFTER = 5.0  # a worker that dies younger counts towards a crash loop
@@ -51,9 +52,8 @@ class Phase(StrEnum):
 
 @dataclass(eq=False)
 class WorkerState:
-    """What the slot table knows of one worker. Only the table changes it."""
+    """What the slot table knows of one worker."""
 
-    key: int
     slot: Slot
     generation: int
     phase: Phase = Phase.BOOTING
@@ -64,8 +64,15 @@ class WorkerState:
     must_hold: int | None = None  # as many as the predecessor beside which it began
     is_awaited: bool = False  # its slot stays empty until it has exited
     serving_since: float | None = None
-    requests: int = 0
-    errors: int = 0
+    answered: Tally = field(default_factory=Tally)
+
+    def note_ready(self) -> None:
+        if self.phase is Phase.BOOTING:
+            self.phase = Phase.READY
+
+    def note_withdrawn(self) -> None:
+        if self.phase is not Phase.SERVING:  # or else it has been told to accept again
+            self.accepting = False
 
 
 Verb = Literal["boot", "accept", "park", "drain", "kill"]
@@ -101,22 +108,12 @@ class Course:
 
 class SlotTable:
     def __init__(self) -> None:
-        self.workers: dict[int, WorkerState] = {}
+        self.workers: list[WorkerState] = []
         self.backoffs: dict[Slot, Backoff] = {}
-        self._last_key = 0
         self._contested: dict[Slot, int] = {}  # the generation that cannot start beside another
 
-    def new_key(self) -> int:
-        self._last_key += 1
-        return self._last_key
-
-    def adopt(self, workers: Iterable[WorkerState], last_key: int) -> None:
-        """Take over the workers of the master that this one replaces."""
-        self.workers = {worker.key: worker for worker in workers}
-        self._last_key = last_key
-
     def empty(self, pools: Container[str]) -> Iterator[Order]:
-        for worker in self.workers.values():
+        for worker in self.workers:
             if worker.slot.pool in pools and worker.phase is not Phase.DRAINING:
                 yield _kill(worker) if worker.phase is Phase.BOOTING else _drain(worker)
 
@@ -126,50 +123,28 @@ class SlotTable:
         if serving := self.serving(slot):
             yield _drain(serving, is_awaited=True)
 
-    def recycle(self, key: int, *, is_near_limit: bool = False) -> None:
-        if worker := self.workers.get(key):
-            worker.is_near_limit |= is_near_limit
-            worker.needs_recycling |= not is_near_limit
-
-    def reached_limit(self, key: int, course: Course) -> Iterator[Order]:
-        if (worker := self.workers.get(key)) and worker.phase in (Phase.SERVING, Phase.PARKED):
+    def reached_limit(self, worker: WorkerState, course: Course) -> Iterator[Order]:
+        if worker in self.workers and worker.phase in (Phase.SERVING, Phase.PARKED):
             is_sole_holder = bool(worker.holds) and self._is_sole(worker.slot)
             is_awaited = is_sole_holder or self.stops_first(worker.slot, worker.generation, course)
             yield _drain(worker, is_awaited=is_awaited)
 
-    def set_holds(self, key: int, holds: tuple[str, ...]) -> None:
-        if worker := self.workers.get(key):
-            worker.holds = holds
-
-    def count(self, key: int, requests: int, errors: int) -> None:
-        if worker := self.workers.get(key):
-            worker.requests, worker.errors = requests, errors
-
-    def end_backoffs(self) -> None:
-        self.backoffs.clear()
-
-    def ready(self, key: int) -> None:
-        if (worker := self.workers.get(key)) and worker.phase is Phase.BOOTING:
-            worker.phase = Phase.READY
-
-    def withdrawn(self, key: int) -> None:
-        if (worker := self.workers.get(key)) and worker.phase is not Phase.SERVING:
-            worker.accepting = False
-
-    def exited(self, key: int, cause: Cause, now: float) -> WorkerState | None:
-        """Forget a worker, and return it if its exit was not asked for."""
-        worker = self.workers.pop(key, None)
-        if worker is None or worker.phase is Phase.DRAINING:
-            return None
+    def exited(self, worker: WorkerState, cause: Cause, now: float) -> bool:
+        """Forget a worker, and say whether that was a crash."""
+        if worker not in self.workers:
+            return False
+        self.workers.remove(worker)
+        if worker.phase is Phase.DRAINING:
+            return False
         if self.may_have_met_predecessor(worker, cause):
             self._contested[worker.slot] = worker.generation
-            return None
+            return False
         backoff = self.backoffs.get(worker.slot)
         if backoff is None or backoff.generation != worker.generation:
             backoff = self.backoffs[worker.slot] = Backoff(worker.generation)
         backoff.failures += 1
         backoff.until = now + _delay_after(backoff.failures)
-        return worker
+        return True
 
     def may_have_met_predecessor(self, worker: WorkerState, cause: Cause) -> bool:
         """Whether a worker that failed deserves another try, with its slot to itself."""
@@ -197,20 +172,20 @@ class SlotTable:
         return _first(self.of(slot), Phase.SERVING)
 
     def of(self, slot: Slot) -> list[WorkerState]:
-        return [worker for worker in self.workers.values() if worker.slot == slot]
+        return [worker for worker in self.workers if worker.slot == slot]
 
     def is_filled(self, slot: Slot, generation: int) -> bool:
-        accepting = [w for w in self.workers.values() if w.slot == slot and w.accepting]
+        accepting = [worker for worker in self.of(slot) if worker.accepting]
         return [(w.phase, w.generation) for w in accepting] == [(Phase.SERVING, generation)]
 
     def is_crowded(self, goal: Goal) -> bool:
         """Long streams keep old workers alive. Past this many, further replacements wait."""
-        draining = [worker for worker in self.workers.values() if worker.phase is Phase.DRAINING]
+        draining = [worker for worker in self.workers if worker.phase is Phase.DRAINING]
         return len(draining) > 2 * len(goal)
 
     def reconcile(self, goal: Goal, course: Course, now: float) -> list[Order]:
         slots: defaultdict[Slot, list[WorkerState]] = defaultdict(list)
-        for worker in self.workers.values():
+        for worker in self.workers:
             slots[worker.slot].append(worker)
         orders: list[Order] = []
         for slot, workers in slots.items():
@@ -278,12 +253,8 @@ class SlotTable:
 
     def _siblings(self, slot: Slot) -> list[WorkerState]:
         """Those that serve in its pool's other slots."""
-        return [
-            worker
-            for worker in self.workers.values()
-            if worker.slot.pool == slot.pool and worker.slot != slot
-            if worker.phase is Phase.SERVING
-        ]
+        others = [w for w in self.workers if w.slot.pool == slot.pool and w.slot != slot]
+        return [worker for worker in others if worker.phase is Phase.SERVING]
 
     def _is_sole(self, slot: Slot) -> bool:
         return not self._siblings(slot)
@@ -300,10 +271,10 @@ class SlotTable:
         return now < backoff.until
 
     def _boot(self, slot: Slot, generation: int) -> Order:
-        worker = WorkerState(self.new_key(), slot, generation)
+        worker = WorkerState(slot, generation)
         if predecessor := self.serving(slot):
             worker.must_hold = len(predecessor.holds)
-        self.workers[worker.key] = worker
+        self.workers.append(worker)
         return Order("boot", worker)
 
 
