@@ -157,10 +157,7 @@ async def _see_restart_through(master: Master, state: RestartState, record: Roll
 
 
 async def _wait_for_the_end(master: Master) -> Successor | None:
-    stop, prepared = (
-        asyncio.ensure_future(master.shutdown.requested.wait()),
-        master.restart.prepared,
-    )
+    stop, prepared = spawn(master.shutdown.requested.wait()), master.restart.prepared
     ends: list[asyncio.Future[Any]] = [stop, prepared]
     await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
     stop.cancel()

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import math
 import time
-from contextlib import suppress
 
+from rollcluster.common.background import wait_until
 from rollcluster.master.processes.releases import Releases
 
 log = logging.getLogger("rollcluster")
@@ -15,7 +16,6 @@ class Shutdown:
         self.requested = asyncio.Event()
         self._releases = releases
         self._delay_ends = 0.0
-        self._delay_is_cut = asyncio.Event()
 
     @property
     def is_requested(self) -> bool:
@@ -23,20 +23,17 @@ class Shutdown:
 
     @property
     def delay_left(self) -> float:
-        return 0 if self._delay_is_cut.is_set() else max(self._delay_ends - time.monotonic(), 0)
+        return max(self._delay_ends - time.monotonic(), 0)
 
-    def request(self) -> None:
-        """Stop after `stop_delay`. Asking again changes nothing."""
+    def request(self, *, at_once: bool = False) -> None:
+        """Stop after `stop_delay`. Asking again does not put that off."""
+        if at_once:
+            self._delay_ends = 0
         if not self.is_requested and self._releases.current:
-            delay = 0 if self._delay_is_cut.is_set() else self._releases.settings.stop_delay
+            delay = 0 if at_once else self._releases.settings.stop_delay
             self._delay_ends = time.monotonic() + delay
             log.info("master stopping%s", f" in {delay:g}s; /ready fails now" if delay else "")
         self.requested.set()
 
-    def request_at_once(self) -> None:
-        self._delay_is_cut.set()
-        self.request()
-
     async def wait_out_delay(self) -> None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._delay_is_cut.wait(), self.delay_left)
+        await wait_until(lambda: not self.delay_left, math.inf)

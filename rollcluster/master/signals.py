@@ -23,7 +23,7 @@ def handle_signals(supervisor: Supervisor) -> None:
     was_upgraded = False
 
     def stop_quickly() -> None:
-        shutdown.request_at_once()
+        shutdown.request(at_once=True)
         supervisor.hurry()
 
     def interrupt() -> None:
@@ -31,7 +31,7 @@ def handle_signals(supervisor: Supervisor) -> None:
             stop_quickly()
         else:
             supervisor.signal_processes(process.QUIT_HOOK_SIGNAL)  # for gunicorn's `worker_int`
-            shutdown.request_at_once()
+            shutdown.request(at_once=True)
 
     def scale_by(change: int) -> None:
         supervisor.scale(WEB, supervisor.size(WEB) + change)

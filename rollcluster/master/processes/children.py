@@ -30,10 +30,13 @@ class Children:
         # Workers whose template has died, and what apps leave behind, become our children.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self.groups = set(groups)
+        # Its pid and its input. A restart keeps that open, or it would take it for our death.
+        self.janitor: tuple[int, int] | None = None
         self.on_exit: Callable[[int, int], None] = lambda pid, code: None
         self._exits: dict[int, asyncio.Future[int]] = {}
+        self._cluster = cluster
         self._grace = grace
-        self._janitor = Janitor(cluster)
+        self._has_complained = False
         self._loop = asyncio.get_running_loop()
         # uvloop refuses add_signal_handler for this one, though we start nothing through it.
         signal.signal(signal.SIGCHLD, lambda *_: self._loop.call_soon_threadsafe(self.reap))
@@ -63,7 +66,9 @@ class Children:
         with suppress(ChildProcessError):
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, code = reaped[0], os.waitstatus_to_exitcode(reaped[1])
-                self._janitor.note_exit(pid)
+                if self.janitor and pid == self.janitor[0]:
+                    os.close(self.janitor[1])
+                    self.janitor = None
                 if (exited := self._exits.pop(pid, None)) and not exited.done():
                     exited.set_result(code)
                 self.on_exit(pid, code)
@@ -72,27 +77,23 @@ class Children:
         self.reap()
         # An empty group's id could come to name somebody else's processes.
         empty = {pid for pid in self.groups - self._exits.keys() if not signal_group(pid, 0)}
-        if empty or not self._janitor.is_running:
+        if empty or not self.janitor:
             self.groups -= empty
             self._brief_janitor()
-
-    def janitor(self) -> tuple[int, int] | None:
-        """Its pid and its input. A restart keeps that open, or it would take it for our death."""
-        return self._janitor.describe()
 
     def relieve(self, pid: int, fd: int) -> None:
         """End the last master's janitor, once ours is on duty."""
         self._brief_janitor()
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
-        os.close(fd)
+        _end_janitor(pid, fd)
 
     def kill_all(self) -> None:
-        for group in self.groups:
-            signal_group(group, signal.SIGKILL)
-        ending = self.groups | {self._janitor.pid} - {0}
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        self._janitor.dismiss()
+        ending = list(self.groups)
+        for group in ending:
+            signal_group(group, signal.SIGKILL)
+        if self.janitor:
+            _end_janitor(*self.janitor)
+            ending.append(self.janitor[0])
         deadline = time.monotonic() + _KILL_WAIT
         for group in ending:
             with suppress(ChildProcessError):
@@ -101,72 +102,40 @@ class Children:
                         time.sleep(0.002)
 
     def _brief_janitor(self) -> None:
-        self._janitor.brief(self._grace, self.groups)
-
-
-class Janitor:
-    """The master's handle on the process of janitor.py."""
-
-    def __init__(self, cluster: str) -> None:
-        self.pid = 0
-        self._cluster = cluster
-        self._input: socket.socket | None = None
-        self._has_complained = False
-
-    @property
-    def is_running(self) -> bool:
-        return self._input is not None
-
-    def describe(self) -> tuple[int, int] | None:
-        return (self.pid, self._input.fileno()) if self._input else None
-
-    def brief(self, grace: float, groups: Iterable[int]) -> None:
-        """If this fails, it is no longer running, and the next briefing starts another."""
-        line = " ".join(map(str, [grace, *groups, "\n"])).encode()
+        """If this fails, the next tick starts another."""
+        line = " ".join(map(str, [self._grace, *self.groups, "\n"])).encode()
         try:
-            self._input = self._input or self._start()
-            self._input.sendall(line, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            self.janitor = self.janitor or _start_janitor(self._cluster)
+            os.write(self.janitor[1], line)
+            self._has_complained = False
         except OSError as error:
             if not self._has_complained:
                 log.warning("the janitor is out of order, and will be replaced: %s", error.strerror)
-            self._has_complained = True
-            self.dismiss()
-        else:
-            self._has_complained = False
+            if self.janitor:
+                _end_janitor(*self.janitor)
+            self.janitor, self._has_complained = None, True
 
-    def note_exit(self, pid: int) -> None:
-        if pid == self.pid:
-            self.pid = 0
-            self.dismiss()
 
-    def dismiss(self) -> None:
-        if self.pid:
-            os.kill(self.pid, signal.SIGKILL)  # first, as the end of its input sets it off
-        if self._input:
-            self._input.close()
-        self.pid, self._input = 0, None
+def _start_janitor(cluster: str) -> tuple[int, int]:
+    command = [sys.executable, "-I", "-S", janitor.__file__, f"rollcluster[{cluster}] janitor"]
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.setblocking(False)
+        files = [
+            (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
+            (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
+        ]
+        blocked = signal.valid_signals()
+        pid = os.posix_spawn(
+            sys.executable, command, os.environ, file_actions=files, setpgroup=0, setsigmask=blocked
+        )
+        return pid, ours.detach()
 
-    def _start(self) -> socket.socket:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            self.pid = os.posix_spawn(
-                sys.executable,
-                [
-                    sys.executable,
-                    "-I",
-                    "-S",
-                    janitor.__file__,
-                    f"rollcluster[{self._cluster}] janitor",
-                ],
-                os.environ,
-                file_actions=[
-                    (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
-                    (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
-                ],
-                setpgroup=0,
-                setsigmask=signal.valid_signals(),
-            )
-            return socket.socket(fileno=ours.detach())
+
+def _end_janitor(pid: int, fd: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)  # first, as the end of its input sets it off
+    os.close(fd)
 
 
 def describe_exit(code: int | None) -> str:

@@ -50,7 +50,8 @@ class Monitor:
         if worker.pid is None:
             if waited > (limit := min(limit, LEAST_START_LIMIT)):
                 worker.kill(f"the template did not fork {worker.state.slot} within {limit:g}s")
-                worker.kill_template()
+                if template := worker.release.template:
+                    template.kill()
         elif self._since(worker.grace_ends) > 0:
             worker.kill(f"worker {worker} outstayed its grace period")
         elif worker.state.slot.pool == BEFORE_RELEASE:

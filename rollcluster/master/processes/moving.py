@@ -154,7 +154,7 @@ class ConnectionMover:
     def _shed(self, worker: WorkerProcess, count: int) -> None:
         worker.send(wire.Shed(count))
         self._shedding.append(worker)
-        worker.expect_connections(-count)
+        worker.report.movable -= count
 
 
 def _is_busy(worker: WorkerProcess) -> bool:
@@ -169,5 +169,5 @@ def _share_out(
     for connection in connections:
         lightest = min(free, key=lambda home: home.report.movable)
         shares[lightest].append(connection)
-        lightest.expect_connections(+1)
+        lightest.report.movable += 1  # until its next report
     return shares

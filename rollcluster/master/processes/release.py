@@ -138,14 +138,14 @@ class Release:
                 f"{min(changed)} changed during the import; reload once the files are in place"
             )
 
-    async def fork(self, age: int, fds: Sequence[int]) -> tuple[TemplateProcess, wire.KeptModules]:
-        """Have a worker forked. Returns who was asked, and what it is to import from memory."""
+    async def fork(self, age: int, fds: Sequence[int]) -> wire.KeptModules:
+        """Have a worker forked. Returns what it is to import from memory."""
         await self._restore_template()
         kept = await self._sources.changed(self._sources.files)
         if (template := self.template) is None:
             raise ReleaseError(f"the template of generation {self.generation} has ended")
         template.peer.send(wire.Fork(self.generation, age, self._in_loop, kept), fds)
-        return template, kept
+        return kept
 
     def tick(self) -> None:
         """Replace a dead template while the disk most likely still has its virtualenv."""

@@ -21,10 +21,8 @@ from rollcluster.master.processes.adoption import RunningWorker
 from rollcluster.master.processes.children import describe_exit
 from rollcluster.master.processes.failures import failure_of
 from rollcluster.master.processes.release import Release
-from rollcluster.master.processes.template import TemplateProcess
 from rollcluster.master.processes.usage import Usage
-from rollcluster.master.rollout.canary import Tally
-from rollcluster.master.rollout.slots import WorkerState
+from rollcluster.master.rollout.slots import Verb, WorkerState
 from rollcluster.master.statistics import Histograms
 from rollcluster.wire import messages as wire
 from rollcluster.wire.base import Message
@@ -78,7 +76,6 @@ class WorkerProcess:
         self._activity_file: int | None = None
         self._last_histograms = Histograms()
         self._forking: asyncio.Task[None] | None = None
-        self._template: TemplateProcess | None = None
         self._offers: deque[asyncio.Future[list[bool]]] = deque()
         self._dumping = asyncio.Lock()
         self._waiting: asyncio.Future[str] | None = None  # for the stacks of its greenlets
@@ -180,11 +177,6 @@ class WorkerProcess:
         self.interrupted = time.monotonic()
         self.send_signal(TIMEOUT_SIGNAL)
 
-    def kill_template(self) -> None:
-        """The one that was asked to fork this worker."""
-        if self._template:
-            self._template.kill()
-
     @property
     def can_be_handed_over(self) -> bool:
         is_settled = self.heard < math.inf and not (self.failure or self.is_gone or self._offers)
@@ -209,17 +201,19 @@ class WorkerProcess:
 
     # Orders
 
-    def accept(self) -> None:
-        self.parked = math.inf
-        self.send(wire.Accept())
-
-    def park(self) -> None:
-        self.parked = time.monotonic()
-        self.send(wire.Park())
-
-    def drain(self) -> None:
-        self.grace_ends = time.monotonic() + self.release.settings.graceful_timeout
-        self.send(wire.Drain(self.state.is_awaited))
+    def obey(self, verb: Verb) -> None:
+        match verb:
+            case "accept":
+                self.parked = math.inf
+                self.send(wire.Accept())
+            case "park":
+                self.parked = time.monotonic()
+                self.send(wire.Park())
+            case "drain":
+                self.grace_ends = time.monotonic() + self.release.settings.graceful_timeout
+                self.send(wire.Drain(self.state.is_awaited))
+            case "kill":
+                self.kill("it was not wanted any more")
 
     def stop(self, deadline: float, fds: Sequence[int] = ()) -> None:
         if self.heard == math.inf and not self.is_idle_spare:
@@ -248,10 +242,6 @@ class WorkerProcess:
             self._offers.append(answer)
         return answer
 
-    def expect_connections(self, change: int) -> None:
-        """Keep the count about right until its next report."""
-        self.report.movable += change
-
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         if self._peer:
             self._peer.send(message, fds)
@@ -261,12 +251,6 @@ class WorkerProcess:
     def read_all(self) -> None:
         while self._peer and self._peer.read():
             pass
-
-    def take_report(self, report: wire.StatusReport) -> None:
-        self.report, self.heard = report, time.monotonic()
-        self.state.answered = Tally(report.requests, report.errors)
-        if report.lingering:
-            self.grace_ends = self.heard
 
     def activity(self) -> Activity:
         return Activity() if self._activity_file is None else read_activity(self._activity_file)
@@ -299,7 +283,7 @@ class WorkerProcess:
     async def _ask_for_fork(self, fds: list[int]) -> None:
         """If no process gets the other end of its channel, `_hang_up` follows."""
         try:
-            self._template, self.kept = await self.release.fork(self.age, fds)
+            self.kept = await self.release.fork(self.age, fds)
             self.forked = self.began = time.monotonic()
         except Exception as error:
             self.failure = self.failure or failure_of(error)
@@ -330,12 +314,11 @@ class WorkerProcess:
     def _hear(self, message: Message, fds: Sequence[int]) -> None:
         match message:
             case wire.Started(pid):
-                self.pid, self.usage, self._template = pid, Usage(pid), None
-                self._on_message(self, message, fds)
+                self.pid, self.usage = pid, Usage(pid)
                 if self.failure:
                     self.send_signal(signal.SIGKILL)
             case wire.Ready() if self.failure or self.is_gone:
-                pass
+                return
             case Imported():
                 self.start_seconds, self.began = time.monotonic() - self.began, time.monotonic()
                 self.imported.set_result(message)
@@ -343,10 +326,13 @@ class WorkerProcess:
                 self.heard = time.monotonic()
                 self.start_seconds += self.heard - self.began
                 self.release.note_start(self.start_seconds, interface)
-                self._on_message(self, message, fds)
             case Failure():
                 self.failure = self.failure or message
                 self._loop.call_later(_GIVE_UP_AFTER, self._give_up)
+            case wire.StatusReport():
+                self.report, self.heard = message, time.monotonic()
+                if message.lingering:
+                    self.grace_ends = self.heard
             case wire.Finishing():
                 self.is_finishing = True
             case wire.Waiting(stacks):
@@ -354,8 +340,7 @@ class WorkerProcess:
                     self._waiting.set_result(stacks)
             case wire.Taken(taken):
                 self._offers.popleft().set_result(taken)
-            case _:
-                self._on_message(self, message, fds)
+        self._on_message(self, message, fds)
 
     def _hang_up(self) -> None:
         """Its exit should follow. If not, it has lost its channel."""

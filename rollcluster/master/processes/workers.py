@@ -124,19 +124,13 @@ class Workers:
 
     def order(self, verb: Verb, state: WorkerState) -> None:
         worker = next(worker for worker in self._all if worker.state is state)
-        match verb:
-            case "accept":
-                log.info("worker up %s", worker)
-                worker.accept()
-                self.connections.place_held()
-            case "park":
-                worker.park()
-            case "drain":
-                if worker.state.is_awaited and worker.state.accepting:
-                    _log_stopping_first(worker)
-                worker.drain()
-            case "kill":
-                worker.kill("it was no longer wanted")
+        worker.obey(verb)
+        if verb == "accept":
+            log.info("worker up %s", worker)
+            self.connections.place_held()
+        elif verb == "drain" and state.is_awaited and state.accepting and not state.slot.exclusive:
+            why = f", as it holds {' and '.join(state.holds)}" if state.holds else ""
+            log.info("worker %s stops before its successor starts%s", worker, why)
 
     def recycle(self, worker: WorkerProcess, reason: str, *, is_near_limit: bool = False) -> None:
         state = worker.state
@@ -287,13 +281,12 @@ class Workers:
                 self.connections.place(message, fds, worker)
 
     def _count(self, worker: WorkerProcess, report: wire.StatusReport) -> None:
-        done, failed = Tally(report.requests, report.errors).since(worker.state.answered)
-        worker.take_report(report)
-        slot = str(worker.state.slot)
-        self._statistics.count_failures(slot, worker.release.identity, report.failures)
-        if done or failed:
-            self._statistics.count("task_calls" if worker.is_service else "requests", done)
-            self._statistics.count("task_faults" if worker.is_service else "errors", failed)
+        state, statistics = worker.state, self._statistics
+        before, state.answered = state.answered, Tally(report.requests, report.errors)
+        done, failed = state.answered.since(before)
+        statistics.count("task_calls" if worker.is_service else "requests", done)
+        statistics.count("task_faults" if worker.is_service else "errors", failed)
+        statistics.count_failures(str(state.slot), worker.release.identity, report.failures)
 
     async def _admit(self, worker: WorkerProcess, ready: wire.Ready) -> None:
         try:
@@ -322,9 +315,3 @@ async def _measure(worker: WorkerProcess) -> None:
             "so it is not recycled; raise it",
             *(worker, size / MB, limit / MB),
         )
-
-
-def _log_stopping_first(worker: WorkerProcess) -> None:
-    if not worker.state.slot.exclusive:
-        why = f", as it holds {' and '.join(holds)}" if (holds := worker.state.holds) else ""
-        log.info("worker %s stops before its successor starts%s", worker, why)

@@ -126,7 +126,7 @@ def _gather(master: Master, successor: Successor) -> tuple[RestartState, list[in
         token=master.access.generated,
         connections=tuple(master.workers.connections.held),
         process_groups=tuple(master.supervisor.children.groups),
-        janitor=master.supervisor.children.janitor(),
+        janitor=master.supervisor.children.janitor,
         serving=master.releases.serving,
         previous=master.releases.previous,
         hooks_have_run=successor.verdict.hooks_have_run,
