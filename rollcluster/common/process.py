@@ -18,7 +18,7 @@ import msgspec
 
 from rollcluster.errors import AppError, ConfigError
 from rollcluster.wire.channel import Channel
-from rollcluster.wire.messages import Cause, Failed
+from rollcluster.wire.messages import Cause, Failure
 
 IS_LINUX = os.uname().sysname == "Linux"  # elsewhere no cluster runs: see app/single.py
 
@@ -124,7 +124,7 @@ def report_failure(channel: Channel, error: BaseException) -> int:
     else:
         reason, details, code = summary(error), users_traceback(error), AppError.exit_code
     with suppress(OSError):
-        channel.send(Failed(as_text(reason), as_text(details), code, _cause(error, details)))
+        channel.send(Failure(as_text(reason), as_text(details), code, _cause(error, details)))
     return code
 
 

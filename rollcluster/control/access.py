@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from rollcluster.settings import Settings
+from rollcluster.master.processes.releases import Releases
 from rollcluster.wire.messages import Caller, Origin
 
 LOOKUPS_PER_SECOND = 20
@@ -23,40 +23,36 @@ _REMEDY = (
 
 
 class Access:
-    def __init__(self, generated: str | None = None) -> None:
+    def __init__(self, releases: Releases, generated: str | None) -> None:
         self.generated = generated or secrets.token_urlsafe(32)
-        self._lookups: deque[float] = deque([0.0], maxlen=LOOKUPS_PER_SECOND)
+        self._releases = releases
+        self._lookups = deque([0.0] * LOOKUPS_PER_SECOND, maxlen=LOOKUPS_PER_SECOND)
         self._looking = asyncio.Semaphore(1)
 
-    def token(self, settings: Settings) -> str:
-        return settings.token or self.generated
+    @property
+    def token(self) -> str:
+        return self._releases.settings.token or self.generated
 
-    def is_token(self, offered: str | None, settings: Settings) -> bool:
+    def is_token(self, offered: str | None) -> bool:
         offered = offered or ""
-        return offered.isascii() and secrets.compare_digest(offered, self.token(settings))
+        return offered.isascii() and secrets.compare_digest(offered, self.token)
 
-    async def refusal(self, caller: Caller, settings: Settings) -> str | None:
+    async def refusal(self, caller: Caller) -> str | None:
         """Why this caller of the app's own port may not steer, or None if it may."""
-        if self.is_token(caller.token, settings):
+        if self.is_token(caller.token):
             return None
         if caller.token is not None:
             return f"the token is wrong; {_REMEDY}"
+        settings, origin = self._releases.settings, caller.origin
         is_trusting = not settings.token and settings.profile != "production"
-        origin = caller.origin
         if is_trusting and caller.direct and origin and _is_loopback(origin.host):
-            if not self._may_look_up():
+            if time.monotonic() - self._lookups[0] < 1:
                 return f"too many callers without a token; wait a second, or {_REMEDY}"
+            self._lookups.append(time.monotonic())
             async with self._looking:
                 if await asyncio.to_thread(_is_users_own_command, origin):
                     return None
         return f"this caller may not steer the cluster; {_REMEDY}"
-
-    def _may_look_up(self) -> bool:
-        now = time.monotonic()
-        if len(self._lookups) == LOOKUPS_PER_SECOND and now - self._lookups[0] < 1:
-            return False
-        self._lookups.append(now)
-        return True
 
 
 def _is_users_own_command(origin: Origin) -> bool:

@@ -77,7 +77,7 @@ class ControlApi:
         if request.path in _PROBES:
             return await self.trusting(request)
         token = _password(offered) if is_browser else offered.strip()
-        if not self._master.access.is_token(token, self._master.releases.settings):
+        if not self._master.access.is_token(token):
             refusal = _error("this needs the token; `rollcluster token` prints it", 401)
             if is_our_page:  # or the browser would prompt at every poll
                 return refusal
@@ -126,7 +126,7 @@ class ControlApi:
             case "GET", "stacks":
                 return Response.json(await read_stacks(master, request.query.get("worker")))
             case "GET", "token":
-                return Response.json({"token": master.access.token(master.releases.settings)})
+                return Response.json({"token": master.access.token})
             case "GET", "hashring", *_:
                 status, body = master.directory.ring.answer(request.path, request.query_string)
                 return Response(body, status.value, "application/json")
@@ -175,7 +175,7 @@ class ControlApi:
 
     async def _begin(self, kind: _Kind, request: Request) -> RolloutRecord:
         if kind == "restart":
-            return self._master.service.restart()
+            return self._master.restart.request()
         supervisor = self._master.supervisor
         to = request.query.get("to") if kind == "rollback" else None
         if _is_set(request, "all"):
@@ -203,7 +203,7 @@ class ControlApi:
         if _is_set(request, "all"):
             hosts = await self._require_fleet().reset_all()
             return Response.json({"state": "reset", "hosts": hosts})
-        self._master.service.reset()
+        self._master.supervisor.reset()
         return Response.json({"state": "reset"})
 
     def _history_for(self, request: Request) -> History:

@@ -1,20 +1,14 @@
 """Judges whether this host is well, by what serves now and not by what was asked for."""
 
-import socket
 import time
 from collections.abc import Iterator, Sequence
 
 from rollcluster.common.activity import Activity
 from rollcluster.common.listening import waiting_at
 from rollcluster.control.model import Cause, Crash, HostHealth, Incident, PoolStatus, State
-from rollcluster.master.processes.monitor import Monitor
-from rollcluster.master.processes.releases import Releases
+from rollcluster.master.processes.supervisor import Supervisor
 from rollcluster.master.processes.worker import WorkerProcess
-from rollcluster.master.processes.workers import Workers
-from rollcluster.master.rollout.machine import Machine
 from rollcluster.master.rollout.slots import Phase, Slot
-from rollcluster.master.shutdown import Shutdown
-from rollcluster.master.statistics import Statistics
 from rollcluster.wire.messages import WEB
 
 NOTABLE = 5.0  # seconds after which a start, a silence or a full set of threads is a problem
@@ -23,23 +17,14 @@ _ONE_EVENT = 2.0  # crashes or timeouts this close together, as in an OOM kill, 
 
 
 class Health:
-    def __init__(
-        self,
-        machine: Machine,
-        releases: Releases,
-        workers: Workers,
-        monitor: Monitor,
-        statistics: Statistics,
-        shutdown: Shutdown,
-        listeners: Sequence[socket.socket],
-    ) -> None:
-        self._machine = machine
-        self._releases = releases
-        self._workers = workers
-        self._monitor = monitor
-        self._statistics = statistics
-        self._shutdown = shutdown
-        self._listeners = listeners
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._machine = supervisor.machine
+        self._releases = supervisor.releases
+        self._workers = supervisor.workers
+        self._monitor = supervisor.monitor
+        self._statistics = supervisor.statistics
+        self._shutdown = supervisor.shutdown
         self._load_judged = 0
         self.start_failure: str | None = None  # after a restart that could adopt no worker
 
@@ -98,20 +83,24 @@ class Health:
         return pools
 
     def backlog(self) -> int:
-        return sum(waiting_at(each) for each in self._listeners if each.fileno() >= 0)
+        listeners = self._supervisor.resources.listeners
+        return sum(waiting_at(each) for each in listeners if each.fileno() >= 0)
 
     def _state(self, problems: Sequence[str]) -> State:
         machine, release = self._machine, self._releases.current
         if self._shutdown.is_requested:
             return "stopping"
+        # To the new master, the rest of a restart is a rollout like any other.
+        record = self._supervisor.history[machine.rollout.generation] if machine.rollout else None
+        is_restarting = machine.restarting or (record and record.kind == "restart")
         if release is None:
-            return "down" if self.start_failure else "starting"
+            return "down" if self.start_failure else "restarting" if is_restarting else "starting"
         is_wanted = bool(machine.goal()) and not machine.is_pausing
         if problems and is_wanted and all(map(self._is_stuck, self._front_line())):
             return "down"
         if problems:
             return "degraded"
-        if machine.restarting:
+        if is_restarting:
             return "restarting"
         return "reloading" if machine.rollout or machine.queued else "serving"
 

@@ -1,6 +1,4 @@
-"""What can be asked of a cluster, be it by a command, the app, or another host."""
-
-from typing import Any
+"""Answers the app's processes when they ask for a reload or a reset, for themselves or a caller."""
 
 import msgspec
 
@@ -11,33 +9,15 @@ from rollcluster.control.model import HostHealth
 from rollcluster.errors import NotRunning
 from rollcluster.master.history import RolloutRecord
 from rollcluster.master.ipc import Handlers
-from rollcluster.master.processes.releases import Releases
 from rollcluster.master.processes.supervisor import Supervisor
-from rollcluster.master.processes.workers import Workers
-from rollcluster.master.restart.preparation import Restart
-from rollcluster.master.rollout.events import Failure
-from rollcluster.master.shutdown import Shutdown
 from rollcluster.settings import Settings
 from rollcluster.wire.messages import Steer, Steered
 from rollcluster.wire.peer import Peer
 
 
 class ControlService:
-    def __init__(
-        self,
-        supervisor: Supervisor,
-        releases: Releases,
-        workers: Workers,
-        restart: Restart,
-        shutdown: Shutdown,
-        health: Health,
-        access: Access,
-    ) -> None:
+    def __init__(self, supervisor: Supervisor, health: Health, access: Access) -> None:
         self._supervisor = supervisor
-        self._releases = releases
-        self._workers = workers
-        self._restart = restart
-        self._shutdown = shutdown
         self._health = health
         self._access = access
         self.waiting: dict[Peer, Steer] = {}  # a restart passes these to the next master
@@ -49,7 +29,7 @@ class ControlService:
     @property
     def settings(self) -> Settings:
         """Those of the release that serves."""
-        return self._releases.settings
+        return self._supervisor.releases.settings
 
     def reload(self) -> RolloutRecord:
         return self._supervisor.reload()
@@ -58,20 +38,20 @@ class ControlService:
         """Raises ConfigError with the reason if it is not possible."""
         return await self._supervisor.rollback(to)
 
-    def restart(self) -> RolloutRecord:
-        if self._shutdown.is_requested:
-            raise NotRunning("the cluster is stopping")
-        return self._restart.request()
-
     def reset(self) -> None:
         self._supervisor.reset()
-        self._restart.abandon(Failure("it was abandoned by a reset"))
 
     def switch_service(self, name: str, on: bool) -> None:
         self._supervisor.switch_service(name, on)
 
     def health(self) -> HostHealth:
         return self._health.summary()
+
+    def end_waits(self) -> None:
+        """A restart is about to end their workers, so they are told that the rollout is queued."""
+        for peer, steer in self.waiting.items():
+            if steer.generation:
+                peer.send(Steered(202, {"generation": steer.generation, "state": "queued"}))
 
     def _hear_steer(self, peer: Peer, steer: Steer, _pid: int) -> None:
         async def answer() -> None:
@@ -88,20 +68,22 @@ class ControlService:
         spawn(answer())
 
     async def _steer(self, steer: Steer) -> Steered:
-        caller = steer.caller
-        if caller and (refusal := await self._access.refusal(caller, self.settings)):
+        supervisor, caller = self._supervisor, steer.caller
+        if caller and (refusal := await self._access.refusal(caller)):
             return Steered(403, {"error": refusal})
         if steer.action == "reset":
-            self.reset()
+            supervisor.reset()
             return Steered(200, {"state": "reset"})
-        record = self.reload()
+        # One that the last master has passed on waits for the rollout that it asked for there.
+        record = supervisor.history.get(steer.generation) or supervisor.reload()
+        steer.generation = record.generation
         if steer.wait:
             await record.wait()
-        body: dict[str, Any] = msgspec.to_builtins(record.status)
-        if not (caller and self._access.is_token(caller.token, self.settings)):
-            # A traceback can hold secrets.
-            body = {key: body[key] for key in ("generation", "state")}
-        return Steered(status_of(record), body)
+        if caller and self._access.is_token(caller.token):
+            return Steered(status_of(record), msgspec.to_builtins(record.status))
+        # The rest is not for everyone, since a traceback can hold secrets.
+        outcome = {"generation": record.generation, "state": record.status.state}
+        return Steered(status_of(record), outcome)
 
 
 def status_of(record: RolloutRecord) -> int:

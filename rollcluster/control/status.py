@@ -11,7 +11,6 @@ from rollcluster.control.model import (
     DiskState,
     Identity,
     RequestStatus,
-    State,
     TemplateStatus,
     WorkerStacks,
     WorkerStatus,
@@ -54,7 +53,7 @@ async def read_status(master: Master, *, with_memory: bool = True) -> ClusterSta
         admin=resources.admin_url,
         address=master.address,
         log_index=resources.log_index,
-        state=_with_restart(master, health.state),
+        state=health.state,
         ready=master.health.is_ready,
         at_strength=plan is not None and all(p.serving >= p.wanted for p in strength.values()),
         problems=health.problems,
@@ -128,13 +127,6 @@ def _running_requests(activity: Activity) -> tuple[RequestStatus, ...]:
     )
 
 
-def _with_restart(master: Master, state: State) -> State:
-    """To the new master, the rest of a restart is a rollout like any other."""
-    rollout = master.machine.rollout
-    is_restart = rollout is not None and master.history[rollout.generation].kind == "restart"
-    return "restarting" if is_restart and state in ("starting", "reloading") else state
-
-
 async def _read_disk(master: Master) -> tuple[Identity, DiskState] | None:
     """What a reload would bring, and why that does not serve. None if it is what serves."""
     current, previous = master.releases.current, master.releases.previous
@@ -181,7 +173,7 @@ def _notices(
             notices.append(f"the disk is ahead of what serves: {what}; a reload takes that up")
     if waiting := _awaiting_restart(master):
         notices.append(f"the change of {', '.join(waiting)} waits for `rollcluster restart`")
-    if master.recycler.waiting:
+    if master.supervisor.recycler.waiting:
         notices.append("recycling waits for a reload, so that old code meets no new files")
     if installed:
         notices.append(
@@ -211,7 +203,7 @@ def _worker(master: Master, worker: WorkerProcess, memory: int) -> WorkerStatus:
         errors=errors,
         task_calls=task_calls,
         task_faults=task_faults,
-        silent=round(master.monitor.silence(worker), 1),
+        silent=round(master.supervisor.monitor.silence(worker), 1),
         threads=activity.threads,
         busy_threads=activity.busy_threads,
         queued=activity.queued,

@@ -3,7 +3,7 @@
 import json
 import re
 import socket
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -11,9 +11,7 @@ from rollcluster.cache.server.server import CacheServer
 from rollcluster.common.addresses import bracketed
 from rollcluster.common.hashring import Ring
 from rollcluster.master.ipc import Handlers
-from rollcluster.master.processes.releases import Releases
 from rollcluster.master.processes.supervisor import Supervisor
-from rollcluster.master.rollout.machine import Machine
 from rollcluster.wire import fleet as wire
 from rollcluster.wire.peer import Peer
 
@@ -22,23 +20,11 @@ _WILDCARD = re.compile(r"//(0\.0\.0\.0|\[::\]):")
 
 class Directory:
     def __init__(
-        self,
-        name: str,
-        app: str,
-        urls: Sequence[str],
-        machine: Machine,
-        releases: Releases,
-        supervisor: Supervisor,
-        cache: CacheServer,
-        registered: Iterable[tuple[str, str]] = (),
+        self, supervisor: Supervisor, cache: CacheServer, registered: Iterable[tuple[str, str]]
     ) -> None:
-        self.ring = Ring(lambda: wire.Listing(app, self.nodes).weights())
         self.nodes: tuple[wire.Node, ...] = ()
-        self._name = name
-        self._app = app
-        self._urls = urls
-        self._machine = machine
-        self._releases = releases
+        self.ring = Ring(lambda: self._listing().weights())
+        self._name = supervisor.resources.settings.node or socket.gethostname()
         self._supervisor = supervisor
         self._cache = cache
         self._registered = dict.fromkeys(registered)
@@ -72,7 +58,7 @@ class Directory:
         nodes = tuple(latest[key] for key in sorted(latest))
         if nodes != self.nodes:
             self.nodes = nodes
-            text = json.dumps(msgspec.to_builtins(wire.Listing(self._app, nodes)))
+            text = json.dumps(msgspec.to_builtins(self._listing()))
             self._cache.put(wire.DIRECTORY_STORE, wire.DIRECTORY_KEY, text)
         if self.own != before:
             for callback in self._watchers:
@@ -91,18 +77,22 @@ class Directory:
         self.refresh()
         peer.send(wire.Registered(error))
 
+    def _listing(self) -> wire.Listing:
+        return wire.Listing(self.own.app, self.nodes)
+
     def _describe(self) -> wire.Node:
-        current, settings = self._machine.current, self._releases.settings
+        supervisor, resources = self._supervisor, self._supervisor.resources
+        release, settings = supervisor.releases.current, supervisor.releases.settings
         addresses, services = [], []
-        if current and not self._machine.stopping:
+        if supervisor.machine.current and not supervisor.machine.stopping:
             host = bracketed(settings.advertise or self._host)
-            addresses = [_WILDCARD.sub(lambda _: f"//{host}:", url) for url in self._urls]
-            services = [name for name, (_, size) in self._supervisor.services().items() if size]
+            addresses = [_WILDCARD.sub(lambda _: f"//{host}:", url) for url in resources.urls]
+            services = [name for name, (_, size) in supervisor.services().items() if size]
         return wire.Node(
             name=self._name,
-            app=self._app,
+            app=resources.registration.app,
             weight=settings.weight,
-            generation=self._releases.current.generation if self._releases.current else 0,
+            generation=release.generation if release else 0,
             addresses=tuple(addresses),
             services=tuple(services),
             registered=tuple(self._registered),

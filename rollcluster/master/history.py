@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from rollcluster.control.model import Identity, RolloutKind, RolloutState, RolloutStatus
-from rollcluster.master.rollout.events import Failure
+from rollcluster.wire.messages import Failure
 
 KEPT = 20
 KEYS_KEPT = 100
@@ -39,9 +39,6 @@ class RolloutRecord:
 
     def set_progress(self, done: int, total: int) -> None:
         self.status.done, self.status.total = done, total
-
-    def turn_into_reload(self) -> None:
-        self.status.kind = "reload"
 
     def set_release(self, release: Identity) -> None:
         self.status.release = release

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import socket
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -35,41 +34,33 @@ class Master:
     """The parts, each built from those above it. They all run on one event loop."""
 
     def __init__(self, resources: Resources, state: RestartState) -> None:
-        settings, app = resources.settings, resources.registration.app
+        settings = resources.settings
         self.resources = resources
         self.address = address_of(resources.ipc_listener)
         self.notifier = Notifier()
-        self.access = Access(state.token)
         self.history = History(state.rollouts, state.rollout_keys)
         self.statistics = Statistics(state.totals, state.traffic, state.crashes, state.incidents)
         self.cache = CacheServer(settings, state.cache, state.fixed.get("cache_file"))
 
         # Processes
         self.supervisor = supervisor = Supervisor(resources, state, self.history, self.statistics)
-        self.machine = machine = supervisor.machine
-        self.workers = workers = supervisor.workers
-        self.releases = releases = supervisor.releases
-        self.monitor, self.recycler = supervisor.monitor, supervisor.recycler
+        self.machine = supervisor.machine
+        self.workers = supervisor.workers
+        self.releases = supervisor.releases
         self.shutdown = supervisor.shutdown
 
         # What the app's processes use
-        node = settings.node or socket.gethostname()
-        self.directory = Directory(
-            node, app, resources.urls, machine, releases, supervisor, self.cache, state.registered
-        )
+        self.directory = Directory(supervisor, self.cache, state.registered)
         self.broker = Broker(supervisor.services, self.directory.own_first)
         conversations = read_conversations(state)
         self.broker.adopt(conversations.tasks)
 
         # What operators use
+        self.access = Access(self.releases, state.token)
+        self.health = Health(supervisor)
+        self.service = ControlService(supervisor, self.health, self.access)
         self.restart = Restart(supervisor, self.broker)
-        listeners = resources.listeners
-        self.health = Health(
-            machine, releases, workers, self.monitor, self.statistics, self.shutdown, listeners
-        )
-        self.service = ControlService(
-            supervisor, releases, workers, self.restart, self.shutdown, self.health, self.access
-        )
+        self.restart.before_workers_leave = self.service.end_waits
         self.fleet = self._build_fleet() if settings.cluster else None
 
         handlers = {

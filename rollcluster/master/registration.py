@@ -123,14 +123,6 @@ class Registration:
         return sock
 
 
-def listen_abstract(name: str, cleanup: ExitStack) -> socket.socket:
-    """In Linux's abstract namespace, which has no files to remove, and no permissions."""
-    sock = cleanup.enter_context(socket.socket(socket.AF_UNIX))
-    sock.bind("\0" + name)
-    sock.listen(socket.SOMAXCONN)
-    return sock
-
-
 def write_pid_file(name: str, cleanup: ExitStack) -> str:
     """Returns its absolute path."""
     path = Path(name).resolve()
