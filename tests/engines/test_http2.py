@@ -9,15 +9,23 @@ from contextlib import suppress
 
 import h2.config
 import h2.connection
+import httpx2
 import psutil
 import pytest
 from h2 import events
 
 from tests.support.browser import chromium
 from tests.support.site import until
-from tests.support.tls import make_certificate
+from tests.support.tls import key_fingerprint, make_certificate
 
 TARGET = [(":path", "/"), (":scheme", "http"), (":authority", "shop")]
+BURSTS = """() => {
+    const post = () => fetch('/once?' + sent++, {method: 'POST', body: 'x'}).then(r => r.text())
+    Object.assign(window, {sent: 0, goesOn: true})
+    window.bursts = (async () => {
+        while (goesOn) await Promise.allSettled(Array.from({length: 50}, post))
+    })()
+}"""
 APP = """
     import asyncio, json, os, time
     from notes import note, noted
@@ -63,7 +71,7 @@ APP = """
             while not noted(query):
                 await asyncio.sleep(0.01)
         await asyncio.sleep(0.5 * (path == "/script"))
-        while True:
+        while path != "/unread":
             size += len((event := await receive()).get("body", b""))
             if not event.get("more_body"):
                 break
@@ -92,6 +100,7 @@ class Client:
         self.h2.state_machine.process_input = lambda _: []
         self.h2.clear_outbound_data_buffer = lambda: None
         self.statuses, self.bodies, self.ended, self.goaways = {}, {}, {}, []
+        self.resets = []
         self.is_closed = False
         self.takes_data = True
 
@@ -134,6 +143,7 @@ class Client:
                 case events.StreamEnded():
                     self.ended[event.stream_id] = "whole"
                 case events.StreamReset():
+                    self.resets.append(event.stream_id)
                     self.ended.setdefault(event.stream_id, event.error_code.name)
                 case events.ConnectionTerminated():
                     self.goaways.append((event.error_code.name, event.last_stream_id))
@@ -220,30 +230,63 @@ def test_a_slow_reader_holds_the_app_back_and_limits_end_a_connection(site, star
             client.h2.send_headers(1 + 2 * count, [(":method", "POST"), *TARGET])
             client.h2.reset_stream(1 + 2 * count)
         client.wait(lambda: client.is_closed)
-        assert [code for code, _ in client.goaways] == ["NO_ERROR", "ENHANCE_YOUR_CALM"]
+        assert [code for code, _ in client.goaways] == ["ENHANCE_YOUR_CALM"]
     load = site.execute("h2load", "-m50", "-n5000", f"http://127.0.0.1:{cluster.port}/once")
     assert f" {len(site.notes('ran'))} 2xx" in load.stdout  # the end of a long life cuts nothing
     assert cluster.get()["pid"] == worker.pid
     assert "Traceback" not in cluster.log
 
 
-def test_a_drain_finishes_the_open_streams_and_refuses_later_ones(site, start):
+def test_an_upload_that_is_answered_early_is_reset_only_if_it_is_long(start):
+    with Client(start("--max-body=1MB").port) as client:
+        head = [(":method", "POST"), (":path", "/unread"), *TARGET[1:], ("content-length", "1")]
+        client.h2.send_headers(1, head)
+        client.h2.send_data(1, b"x")
+        client.bodies[1] = b""
+        assert client.outcome(1) == 200
+        client.h2.end_stream(1)
+        assert (client.facts()["version"], client.resets) == ("2", [])
+
+        client.h2.send_headers(5, [*head[:-1], ("content-length", "9000000")])
+        client.bodies[5] = b""
+        assert client.outcome(5) == 413
+        for _ in range(17):
+            client.wait(lambda: client.h2.local_flow_control_window(5) >= 16384)
+            client.h2.send_data(5, b"x" * 16384)
+        client.wait(lambda: client.resets == [5])
+
+
+def test_a_drain_sends_goaway_with_the_last_answer_or_else_after_a_wait(site, start):
     cluster = start()
-    with Client(cluster.port) as client:
-        old, waiting = client.facts()["pid"], client.ask("/wait?go")
+    with Client(cluster.port) as busy, Client(cluster.port) as stuck:
+        old, waiting = busy.facts()["pid"], stuck.ask("/wait?go")
         until(lambda: site.notes("waiting"))
-        cluster.reload()
-        client.wait(lambda: client.goaways)
-        crossing = client.ask("/once?crossing")  # as if it had been on its way
-        client.wait(lambda: len(client.goaways) == 2)
-        assert client.outcome(client.ask("/once?late")) == "REFUSED_STREAM"
+        cluster.begin_reload()
+        while not busy.goaways:
+            assert busy.outcome(last := busy.ask("/once")) == 200
+        assert busy.goaways == [("NO_ERROR", last)]
+        assert busy.h2.remote_settings.max_concurrent_streams == 1
+
+        stuck.wait(lambda: stuck.goaways)
+        assert stuck.goaways == [("NO_ERROR", waiting)]
+        stuck.h2.remote_settings.max_concurrent_streams = 2  # as if it had been on its way
+        stuck.h2.remote_settings.acknowledge()
+        assert stuck.outcome(stuck.ask("/once?late")) == "REFUSED_STREAM"
         site.note("go")
-        assert client.outcome(waiting) == 200
-        was_in_time = client.goaways[1][1] == crossing
-        assert client.outcome(crossing) == (200 if was_in_time else "REFUSED_STREAM")
-        assert site.notes("ran") == ["crossing"] * was_in_time
-        client.wait(lambda: client.is_closed)
+        assert stuck.outcome(waiting) == 200
+        assert "late" not in site.notes("ran")
+        stuck.wait(lambda: stuck.is_closed)
     until(lambda: old not in cluster.pids(state=None))
+
+
+def test_httpx_loses_no_request_in_a_reload(start):
+    cluster = start()
+    with httpx2.Client(http1=False, http2=True, trust_env=False) as client:
+        url, old = f"http://127.0.0.1:{cluster.port}/", cluster.pids()[0]
+        cluster.begin_reload()
+        while (answer := client.post(url, content=b"x")).json()["pid"] == old:
+            pass
+        assert (answer.http_version, answer.json()["size"]) == ("HTTP/2", 1)
 
 
 @pytest.mark.parametrize("reloads", [2, pytest.param(20, marks=pytest.mark.thorough)])
@@ -278,18 +321,22 @@ def test_reloads_under_h2load_answer_every_request_that_ran(site, start):
         assert len(site.notes("ran")) - before == int(answered), load.log
 
 
-@pytest.mark.thorough
-def test_a_browser_loads_a_page_during_a_reload(site, start, interface):
+@pytest.mark.parametrize("reloads", [1, pytest.param(20, marks=pytest.mark.thorough)])
+def test_a_browser_loses_no_request_in_reloads(site, start, interface, reloads):
     make_certificate(site.path)
     cluster = start("--certfile=cert.pem", "--keyfile=key.pem", threads=2)
-    with chromium() as browser:
-        page = browser.new_context(ignore_https_errors=True).new_page()
-        failures = []
+    with chromium(f"--ignore-certificate-errors-spki-list={key_fingerprint(site.path)}") as browser:
+        page, failures = browser.new_page(), []
         page.on("requestfailed", lambda request: failures.append((request.url, request.failure)))
         page.goto(f"https://127.0.0.1:{cluster.port}/page", wait_until="commit")
-        cluster.reload()
+        page.evaluate(BURSTS)
+        for _ in range(reloads):
+            cluster.reload()
+            until(lambda: len(cluster.workers(state=None)) == 1)
         page.wait_for_load_state()
+        sent = page.evaluate("goesOn = false, bursts.then(() => sent)")
         assert (page.evaluate("n"), failures) == (100, [])
+        assert sorted(map(int, site.notes("ran"))) == list(range(sent))
         protocols = "performance.getEntriesByType('resource').map(each => each.nextHopProtocol)"
         assert set(page.evaluate(protocols)) == {"h2"}
         if interface == "asgi":

@@ -5,10 +5,10 @@ from playwright.sync_api import sync_playwright
 
 
 @contextmanager
-def chromium():
+def chromium(*flags):
     options = {
         "executable_path": shutil.which("chromium"),
-        "args": ["--disable-background-networking"],
+        "args": ["--disable-background-networking", *flags],
     }
     with sync_playwright() as playwright, closing(playwright.chromium.launch(**options)) as browser:
         yield browser

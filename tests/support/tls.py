@@ -1,3 +1,5 @@
+import base64
+import hashlib
 import ssl
 import subprocess
 
@@ -13,3 +15,10 @@ def make_certificate(directory, name="localhost"):
     with open(directory / "all.pem", "a") as bundle:
         bundle.write((directory / "cert.pem").read_text())
     return ssl.create_default_context(cafile=directory / "cert.pem")
+
+
+def key_fingerprint(directory):
+    """That of cert.pem, in the form in which Chromium can be told to trust it."""
+    command = ["openssl", "pkey", "-in", "key.pem", "-pubout", "-outform", "der"]
+    key = subprocess.run(command, cwd=directory, check=True, capture_output=True).stdout
+    return base64.b64encode(hashlib.sha256(key).digest()).decode()

@@ -90,8 +90,8 @@ class AsgiSession(Http2Session["AsgiStream"], asyncio.Protocol):
         engine.start_request(stream.run())
         return stream
 
-    def flush(self) -> None:
-        if (data := self.conn.data_to_send()) and not self.transport.is_closing():
+    def write(self, data: bytes) -> None:
+        if data and not self.transport.is_closing():
             self.transport.write(data)
 
     def has_unsent(self) -> bool:
@@ -242,7 +242,7 @@ class AsgiStream:
     def _finish(self, trailers: list[tuple[bytes, bytes]] | None) -> None:
         self._stream.end_message(trailers or None)
         self._expected = ""
-        self._session.finish(self._stream.stream_id, is_request_whole=self._is_whole)
+        self._session.finish(self._stream.stream_id)
         self._release()
 
     def _release(self) -> None:

@@ -1,8 +1,11 @@
 """The life of an HTTP/2 connection, alike for ASGI and WSGI. zttp parses; subclasses do the I/O.
 
-A connection ends in three steps, so that no request is lost. A first GOAWAY asks for no more
-streams. A second, once those on their way must have come, names the last that is served, and the
-client may send any later one again. The close comes when the open streams have finished.
+A connection ends without losing a request. We first limit the client to one stream at a time. The
+GOAWAY then goes with the answer that leaves no stream open, so no new request can cross it.
+
+The usual way is to begin with a GOAWAY. But if that finds a stream open, Chromium fails the
+requests that it is just starting (`SpdySession::TryCreateStream`), and httpx fails the open ones.
+A limit of zero would make httpx fail every later request.
 """
 
 import math
@@ -21,9 +24,12 @@ HIGH_WATER = 256 * 1024  # of what waits in memory, for a stream or a socket
 # zttp cuts a connection after this many in all its life, so we ask the client to move before that.
 MAX_STREAMS, MAX_RESETS = 4096, 256
 
-_ROUND_TRIP = 1.0
-_PAUSE, _LONGEST_WAIT, _BURST = 0.5, 2.0, 200  # for a pause in a client's streams
-_ANY_STREAM = 2**31 - 1
+_LAST_STREAMS = 256  # twice what a client may have on its way
+# A stream that stays open must not keep the client's new requests back for long.
+_WAIT_FOR_EACH, _WAIT_FOR_ALL = 1.0, 5.0
+# zttp has no call for these frames. The answer to the PING shows that the limit has arrived.
+_LIMIT_TO_ONE = bytes.fromhex("000006 04 00 00000000  0003 00000001")
+_PING = bytes.fromhex("000008 06 00 00000000  0000000000000000")
 # zttp offers WebSockets over HTTP/2, which browsers would then use in place of HTTP/1.1.
 _OFFERS_CONNECT, _OFFERS_NO_CONNECT = b"\0\x08\0\0\0\x01", b"\0\x08\0\0\0\0"
 _HOP_BY_HOP = {
@@ -52,19 +58,19 @@ class Http2Session(ABC, Generic[S]):
         self.conn = zttp.Connection(zttp.SERVER, zttp.HTTP2)
         self.streams: dict[int, S] = {}  # until their answers are whole
         self.last_used = self._all_sent = monotonic()
-        self._keep_alive = settings.keep_alive or _ROUND_TRIP
-        self._newest = self._begun = self._resets = 0
-        self._last_served = _ANY_STREAM
-        self._second_goaway = math.inf
-        self._patience: tuple[float, int] | None = None
+        self._keep_alive = settings.keep_alive or STOP_LINGER
+        self._newest = self._begun = self._resets = self._discarded = 0
+        self._began_leaving = self._last_finished = 0.0
+        self._limited_since = math.inf
+        self._has_sent_goaway = False
 
     @abstractmethod
     def open(self, request: zttp.Request) -> S | None:
         """Begin to serve it, or else reset it."""
 
     @abstractmethod
-    def flush(self) -> None:
-        """Send what `conn` has to send."""
+    def write(self, data: bytes) -> None:
+        """Send it, or keep it until the socket has room."""
 
     @abstractmethod
     def has_unsent(self) -> bool:
@@ -78,6 +84,9 @@ class Http2Session(ABC, Generic[S]):
         self.conn.initiate_connection()
         return self.conn.data_to_send().replace(_OFFERS_CONNECT, _OFFERS_NO_CONNECT)
 
+    def flush(self) -> None:
+        self.write(self.conn.data_to_send())
+
     def receive(self, data: bytes | memoryview) -> None:
         conn, streams = self.conn, self.streams
         try:
@@ -87,76 +96,80 @@ class Http2Session(ABC, Generic[S]):
                     self._begin(event)
                 elif isinstance(event, zttp.Data) and event.stream_id in streams:
                     streams[event.stream_id].take(event.data)
+                elif isinstance(event, zttp.Data):
+                    self._discard(event)
                 elif isinstance(event, zttp.EndOfMessage) and event.stream_id in streams:
                     streams[event.stream_id].end()
                 elif isinstance(event, zttp.RstStream):
                     self._note_reset(event.stream_id)
                 elif isinstance(event, zttp.WindowUpdate):  # it is reading an answer
                     self.last_used = monotonic()
+                elif isinstance(event, zttp.Ping) and event.ack:
+                    self._limited_since = monotonic()
         except zttp.RemoteProtocolError:
             self.flush()  # zttp has queued a GOAWAY that says why
             self.close()
         else:
+            self._go_away_if_finished()
             self.flush()
 
-    def finish(self, stream_id: int, *, is_request_whole: bool) -> None:
+    def finish(self, stream_id: int) -> None:
         """Its answer is whole."""
         del self.streams[stream_id]
-        self.last_used = monotonic()
-        # A reset stops the rest of the upload, but would also drop what the answer has queued.
-        if not is_request_whole and not (stream := self.conn.stream(stream_id)).pending_bytes:
-            stream.reset(H2ErrorCode.NO_ERROR)
+        self.last_used = self._last_finished = monotonic()
+        self._go_away_if_finished()
 
     def reset(self, stream_id: int, code: H2ErrorCode) -> None:
         self.conn.stream(stream_id).reset(code)
         self._drop(stream_id)
 
-    def go_away(self) -> None:
-        if self._second_goaway == math.inf:
-            self._second_goaway = monotonic() + _ROUND_TRIP
-            self.conn.close(H2ErrorCode.NO_ERROR, _ANY_STREAM)
-            self.flush()
-
     def tick(self, *, is_leaving: bool) -> None:
         now = monotonic()
-        quiet = 0 if self.streams else now - self.last_used
         is_sending = self.conn.has_pending_send() or self.has_unsent()
-        if is_leaving or self._begun > MAX_STREAMS - 4 * _BURST:
-            self._go_away_in_a_pause(now)
-        if quiet > self._keep_alive and not is_sending:
-            self.go_away()
+        quiet = 0 if self.streams or is_sending else now - self.last_used
         if not is_sending:
             self._all_sent = now
-        if now > max(self._all_sent, self.last_used) + HEAD_TIMEOUT:  # it has stopped reading
+        has_stopped_reading = now > max(self._all_sent, self.last_used) + HEAD_TIMEOUT
+        if has_stopped_reading or (self._has_sent_goaway and quiet > STOP_LINGER):
             self.close()
-        elif self._last_served != _ANY_STREAM:
-            if quiet > STOP_LINGER and not is_sending:
-                self.close()
-        elif now > self._second_goaway:
-            self._last_served, self.last_used = self._newest, now
-            self.conn.close(H2ErrorCode.NO_ERROR, self._newest)
-            self.flush()
+        elif self._began_leaving:
+            progress = max(self._began_leaving, self._last_finished)
+            if now > min(progress + _WAIT_FOR_EACH, self._began_leaving + _WAIT_FOR_ALL):
+                self._go_away()
+        elif is_leaving or quiet > self._keep_alive:
+            self._leave()
 
     def abandon_streams(self) -> None:
         while self.streams:
             self.streams.popitem()[1].abandon()
 
-    def _go_away_in_a_pause(self, now: float) -> None:
-        """Chromium fails the requests that it is just starting, as when it has read a page."""
-        self._patience = self._patience or (now + _LONGEST_WAIT, self._begun + _BURST)
-        until, most = self._patience
-        if now > min(self.last_used + _PAUSE, until) or self._begun > most:
-            self.go_away()
+    def _leave(self) -> None:
+        if not self._began_leaving:
+            self._began_leaving = monotonic()
+            self.write(self.conn.data_to_send() + _LIMIT_TO_ONE + _PING)
+
+    def _go_away_if_finished(self) -> None:
+        has_answered_since = self._last_finished > self._limited_since
+        if has_answered_since and not self.streams and not self.conn.has_pending_send():
+            self._go_away()
+
+    def _go_away(self) -> None:
+        if not self._has_sent_goaway:
+            self._has_sent_goaway, self.last_used = True, monotonic()
+            self.conn.close(H2ErrorCode.NO_ERROR, self._newest)
+            self.flush()
 
     def _begin(self, request: zttp.Request) -> None:
         stream_id = request.stream_id
-        if stream_id > self._last_served:
+        if self._has_sent_goaway:
             self.reset(stream_id, H2ErrorCode.REFUSED_STREAM)
             return
         self._newest, self.last_used = stream_id, monotonic()
         self._begun += 1
-        if self._begun == MAX_STREAMS - 2 * _BURST:
-            self.go_away()
+        if self._begun == MAX_STREAMS - 2 * _LAST_STREAMS:
+            self._leave()
+        elif self._begun == MAX_STREAMS - _LAST_STREAMS:  # some stream has stayed open
+            self._go_away()
         if request.method == b"CONNECT":
             self.reset(stream_id, H2ErrorCode.HTTP_1_1_REQUIRED)
         elif not request.target.isascii():
@@ -164,11 +177,19 @@ class Http2Session(ABC, Generic[S]):
         elif stream := self.open(request):
             self.streams[stream_id] = stream
 
+    def _discard(self, upload: zttp.Data) -> None:
+        """It has been answered. Only a long one is stopped, since httpx fails at the reset."""
+        self._discarded += len(upload.data)
+        stream = self.conn.stream(upload.stream_id)
+        if self._discarded > HIGH_WATER and not stream.pending_bytes:  # which a reset would drop
+            self._discarded = 0
+            stream.reset(H2ErrorCode.NO_ERROR)
+
     def _note_reset(self, stream_id: int) -> None:
         self._drop(stream_id)
         self._resets += 1
         if self._resets == MAX_RESETS // 2:
-            self.go_away()
+            self._leave()
         elif self._resets > MAX_RESETS:  # zttp does not count those that it makes itself
             self.conn.close(H2ErrorCode.ENHANCE_YOUR_CALM, self._newest)
             raise zttp.RemoteProtocolError("too many streams were reset")

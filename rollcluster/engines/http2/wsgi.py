@@ -140,8 +140,8 @@ class WsgiSession(Http2Session["InnerConnection"]):
             return None
         return inner
 
-    def flush(self) -> None:
-        self._unsent += self.conn.data_to_send()
+    def write(self, data: bytes) -> None:
+        self._unsent += data
         self.gateway.touched.add(self)
 
     def has_unsent(self) -> bool:
@@ -292,7 +292,7 @@ class InnerConnection:
                 stream.send_data(event.data)
             elif isinstance(event, zttp.EndOfMessage):
                 stream.end_message()
-                self._session.finish(stream.stream_id, is_request_whole=self._is_whole)
+                self._session.finish(stream.stream_id)
                 self._rest()
                 return True
             else:
