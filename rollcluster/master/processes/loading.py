@@ -1,6 +1,7 @@
 """The first stage of a rollout: brings a release to where its workers can start."""
 
 import logging
+from dataclasses import replace
 
 from rollcluster.config.cpus import usable_cpus
 from rollcluster.master.history import RolloutRecord
@@ -37,13 +38,11 @@ class Loader:
                 record.set_release, lambda: self._workers.import_ahead(release, count)
             )
             await self._prepare(release, imported, record)
-        settings = imported.settings
-        pause, canary = (
-            (0.0, 0.0) if record.kind == "rollback" else (settings.pause, settings.canary)
-        )
-        return Plan(
-            record.generation, self.sizes(imported), pause, canary, settings.stop_first, together
-        )
+        settings, sizes = imported.settings, self.sizes(imported)
+        plan = Plan(record.generation, sizes, stop_first=settings.stop_first, together=together)
+        if record.kind == "rollback":
+            return plan
+        return replace(plan, pause=settings.pause, canary=settings.canary)
 
     def sizes(self, imported: Imported) -> dict[str, int]:
         return imported.pools

@@ -123,9 +123,11 @@ class ConnectionMover:
                 ahead = [home for home in untried if home.state.generation == self._heading()]
                 shares = _share_out(left.values(), ahead or untried)
                 tried.update(shares)
-                for share, answer in [(share, home.offer(share)) for home, share in shares.items()]:
+                answers = [(share, home.offer(share)) for home, share in shares.items()]
+                for share, answer in answers:
                     for taken in itertools.compress(share, await answer):
-                        os.close(left.pop(taken.fd).fd)
+                        del left[taken.fd]
+                        os.close(taken.fd)
             if self._must_hold(sender):
                 self._hold(left.values())
                 left.clear()
