@@ -63,9 +63,6 @@ class Failure(Message):
         return f"\n{self.traceback}" if self.traceback else ""
 
 
-Failed = Failure
-
-
 class Accept(Message):
     pass
 

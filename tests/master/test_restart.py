@@ -195,6 +195,28 @@ def test_running_and_waiting_task_calls_happen_once_and_hold_up_no_request(site,
     assert sorted(map(int, site.notes("ran"))) == [*range(20), 100, 101]
 
 
+@pytest.mark.parametrize(
+    ("upgrade", "expected"),
+    [("", (200, "complete")), (ANOTHER_WIRE, (202, "queued"))],
+    ids=["same-wire", "another-wire"],
+)
+def test_a_caller_that_waits_on_the_reload_route_is_answered(site, background, upgrade, expected):
+    (site.path / "path").mkdir()
+    cluster = site.run("wsgi", "--graceful-timeout=600", workers=1, env={"PYTHONPATH": "path"})
+    hold = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)\n"
+    site.write("path/sitecustomize.py", hold + upgrade)
+    generation = cluster.control.post("/restart")["generation"] + 1
+    waiting = background(cluster.request, "/reload?wait=1")
+    until(lambda: cluster.status()["rollouts"][-1]["generation"] == generation)
+    site.write("go", "")
+    status, text = waiting.result(30)
+    assert (status, json.loads(text)) == (
+        expected[0],
+        {"generation": generation, "state": expected[1]},
+    )
+    cluster.wait_for_log(f"reload complete: generation {generation}")
+
+
 @pytest.mark.thorough
 def test_a_stream_does_not_hold_up_workers_that_must_drain(site, interface):
     (site.path / "path").mkdir()
