@@ -9,10 +9,11 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from rollcluster.app.context import context
+from rollcluster.cache.client import lifecycle
 from rollcluster.cache.client.codec import Id, Lifetime
 from rollcluster.cache.client.listeners import Change
 from rollcluster.cache.client.locks import AsyncHostLock, HostLock
-from rollcluster.cache.client.memoize import Memo, memoized
+from rollcluster.cache.client.memoize import memoized
 from rollcluster.cache.client.process import process_cache
 from rollcluster.cache.client.store import Store
 from rollcluster.cache.client.topics import (
@@ -134,18 +135,15 @@ def memoize(
     options = process_cache.options.get(results.name, Options())
     if not options.local:  # each host has its own releases, and its own locks
         raise CacheValueError(f"memoize needs a local store; give {results!r} local=True")
-    return lambda function: memoized(
-        function, Memo(function, results, ttl, across_releases, timeout)
-    )
+    return lambda function: memoized(function, results, ttl, across_releases, timeout)
 
 
 def attach(name: str) -> None:
     """Join the running cluster of that name, from a script. Raises NotRunning without it."""
     discovery.find(name=name)
-    process_cache.disconnect()
-    process_cache.take_private_entries()
+    lifecycle.start_afresh()
     context.attach(lambda: str(discovery.find(name=name)["address"]))
-    process_cache.start_listening()
+    lifecycle.connect()
 
 
 def _size(given: int | str) -> int:

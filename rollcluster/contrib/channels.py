@@ -1,23 +1,23 @@
 """A Channels layer on publish and subscribe: `"BACKEND": "rollcluster.contrib.channels.Layer"`.
 
-Each channel is a topic. So is each group, which a process follows once for all its members.
+Each channel is a topic. So is each group, whose messages go to its members' inboxes.
 """
 
 import asyncio
 import logging
 import secrets
 import sys
-import threading
-from dataclasses import dataclass, field
 from typing import Any
 
 from channels.layers import BaseChannelLayer  # type: ignore[import-untyped]
 
 from rollcluster import cache_sync
 from rollcluster.cache.client.process import process_cache
-from rollcluster.cache.client.topics import Inbox, Relayer
+from rollcluster.cache.client.topics import Inbox
+from rollcluster.cache.client.watchers import Watcher
 from rollcluster.contrib.stores import fitted, join, require
 from rollcluster.errors import ConfigError
+from rollcluster.wire import cache as wire
 
 require("channels", "4.0")
 
@@ -30,14 +30,30 @@ _NO_QUEUES = (
 )
 
 
-@dataclass(eq=False)
+class _Membership(Watcher):
+    def __init__(self, topic: str, inbox: Inbox) -> None:
+        super().__init__(wire.Source(topic, is_topic=True))
+        self._inbox = inbox
+
+    def note_gap(self) -> None:
+        self._inbox.note_gap()
+
+    def hear(self, event: wire.Published) -> None:
+        self._inbox.hear(event)
+
+
 class _Channel:
-    inbox: Inbox
-    messages: cache_sync.Subscription
-    groups: set[str] = field(default_factory=set)
-    has_maker: bool = False  # the task that made it still runs
-    receivers: int = 0
-    was_read: bool = False
+    def __init__(self, topic: str) -> None:
+        self.inbox = Inbox(topic)
+        self.messages = cache_sync.Subscription(self.inbox)
+        self.groups: dict[str, _Membership] = {}
+        self.has_maker = False  # the task that made it still runs
+        self.receivers = 0
+        self.was_read = False
+
+    def leave(self, group: str) -> None:
+        if membership := self.groups.pop(group, None):
+            process_cache.unwatch(membership)
 
 
 class Layer(BaseChannelLayer):  # type: ignore[misc]
@@ -55,8 +71,6 @@ class Layer(BaseChannelLayer):  # type: ignore[misc]
         self._cluster = cluster
         self._prefix = prefix
         self._channels: dict[str, _Channel] = {}
-        self._groups: dict[str, Relayer] = {}
-        self._lock = threading.RLock()  # sync code reaches the layer through loops of its own
         self._has_warned = False
 
     async def new_channel(self, prefix: str = "specific.") -> str:
@@ -99,23 +113,19 @@ class Layer(BaseChannelLayer):  # type: ignore[misc]
         return message.data
 
     async def group_add(self, group: str, channel: str) -> None:
-        with self._lock:
-            if (member := self._channels.get(channel)) is None:
-                raise RuntimeError(
-                    f"the channel {channel!r} is not open in this process, so it cannot join a "
-                    "group here; send its consumer a message that makes it call group_add itself"
-                )
-            if group not in self._groups:
-                self._groups[group] = Relayer(self._topic("group", group))
-            relayer = self._groups[group]
-            relayer.inboxes.add(member.inbox)
-            member.groups.add(group)
-        await process_cache.awatch(relayer)  # each time, as the first may still be on its way
+        if (member := self._channels.get(channel)) is None:
+            raise RuntimeError(
+                f"the channel {channel!r} is not open in this process, so it cannot join a "
+                "group here; send its consumer a message that makes it call group_add itself"
+            )
+        membership = _Membership(self._topic("group", group), member.inbox)
+        await process_cache.awatch(member.groups.setdefault(group, membership))
+        if member.inbox.is_closed:  # meanwhile, since sync code has loops of its own
+            member.leave(group)
 
     async def group_discard(self, group: str, channel: str) -> None:
-        with self._lock:
-            if (member := self._channels.get(channel)) and group in member.groups:
-                self._leave(group, member)
+        if member := self._channels.get(channel):
+            member.leave(group)
 
     async def group_send(self, group: str, message: dict[str, Any]) -> None:
         await cache_sync.apublish(self._topic("group", group), message)
@@ -129,10 +139,9 @@ class Layer(BaseChannelLayer):  # type: ignore[misc]
         return fitted(f"{self._prefix} {kind} {name}")
 
     async def _open(self, name: str) -> _Channel:
-        inbox = Inbox(self._topic("channel", name))
-        channel = self._channels[name] = _Channel(inbox, cache_sync.Subscription(inbox))
+        channel = self._channels[name] = _Channel(self._topic("channel", name))
         try:
-            await process_cache.awatch(inbox)
+            await process_cache.awatch(channel.inbox)
         except BaseException:
             self._close(name)
             raise
@@ -143,14 +152,7 @@ class Layer(BaseChannelLayer):  # type: ignore[misc]
             self._close(name)
 
     def _close(self, name: str) -> None:
-        with self._lock:
-            if channel := self._channels.pop(name, None):
-                for group in list(channel.groups):
-                    self._leave(group, channel)
-                channel.messages.close()
-
-    def _leave(self, group: str, member: _Channel) -> None:
-        member.groups.remove(group)
-        self._groups[group].inboxes.remove(member.inbox)
-        if not self._groups[group].inboxes:
-            process_cache.unwatch(self._groups.pop(group))
+        if channel := self._channels.pop(name, None):
+            channel.messages.close()
+            for group in list(channel.groups):
+                channel.leave(group)

@@ -9,10 +9,10 @@ import pytest
 def rollcluster_local(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     """Give the test empty, private stores, and run its task calls inline."""
     from rollcluster.app.context import context
-    from rollcluster.cache.client.process import process_cache
+    from rollcluster.cache.client import lifecycle
 
     monkeypatch.setattr(context, "_locate", None)
     context.run_tasks_inline({})
-    with process_cache.isolated():
+    with lifecycle.isolated():
         yield
     context.run_tasks_inline(None)

@@ -3,10 +3,9 @@
 import asyncio
 import itertools
 import math
-import operator
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -18,13 +17,12 @@ from rollcluster.tasks.faults import timed_out, too_large
 from rollcluster.wire import tasks as wire
 from rollcluster.wire.base import Message
 from rollcluster.wire.channel import Channel
-from rollcluster.wire.peer import Peer
+from rollcluster.wire.peer import SharedPeer, of_this_loop
 
 Progress = Callable[[int, int], object]
 Key = str | int | None
 
-_START = operator.attrgetter("start")
-_LONGEST_TIMER = 1e8
+_LONGEST_WAIT = 1e8
 _MOST_CONNECTIONS = 128  # for blocking calls, of which gevent can have thousands at once
 _MASTER_LOST = wire.Fault(0, "WorkerLost", "the cluster's master has gone; see its log")
 
@@ -32,7 +30,7 @@ _ids = itertools.count(1)
 _codecs: dict[str, Codec] = {}
 _idle: list[Channel] = []
 _turns = threading.Semaphore(_MOST_CONNECTIONS)
-_loop_connections: dict[asyncio.AbstractEventLoop, "_LoopConnection"] = {}
+_on_loops: dict[asyncio.AbstractEventLoop, SharedPeer] = {}
 
 
 def call(name: str, payload: Any = None, *, timeout: float | None = 30, key: Key = None) -> Any:
@@ -82,8 +80,8 @@ def disconnect() -> None:
     global _turns
     _turns = threading.Semaphore(_MOST_CONNECTIONS)
     _close_idle()
-    while _loop_connections:
-        _loop_connections.popitem()[1].peer.channel.close()
+    while _on_loops:
+        _on_loops.popitem()[1].channel.close()
 
 
 def _close_idle() -> None:
@@ -104,12 +102,12 @@ class _Job:
         name: str,
         items: Iterable[Any],
         timeout: float | None,
-        key: Key,
+        key: Key = None,
         progress: Progress | None = None,
     ) -> None:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         routing = None if key is None else str(key)
-        self._work = wire.Submit(next(_ids), name, None, 0, 0, deadline, False, routing)
+        self._work = wire.Submit(next(_ids), name, None, 0, 0, deadline, key=routing)
         self._items = items
         self._service = name.partition(".")[0]
         self._progress = progress
@@ -124,32 +122,20 @@ class _Job:
         return self._results()
 
     async def arun(self) -> list[Any]:
-        loop, work = asyncio.get_running_loop(), self._work
         if context.inline_services is not None:
-            return await asyncio.to_thread(self._run_inline, loop)
+            return await asyncio.to_thread(self._run_inline, asyncio.get_running_loop())
         if self._encode(_codecs.get(self._service) or await asyncio.to_thread(self._ask_for_codec)):
-            connection = _loop_connections.get(loop) or _LoopConnection(loop)
-            finished: asyncio.Future[None] = loop.create_future()
-
-            def take(answer: wire.Part | wire.Fault) -> None:
+            peer = of_this_loop(_on_loops, lambda: SharedPeer(context.dial(), wire.to_caller))
+            with peer.expecting(id := self._work.id):
+                peer.send(self._work)
                 try:
-                    if not finished.done() and self._take(answer):
-                        finished.set_result(None)
-                except Exception as error:
-                    finished.set_exception(error)
-
-            connection.takers[work.id] = take
-            left = min(work.deadline - time.monotonic(), _LONGEST_TIMER)
-            timer = loop.call_later(left, lambda: take(timed_out(work)))
-            connection.peer.send(work)
-            try:
-                await finished
-            except BaseException:
-                connection.peer.send(wire.Cancel(work.id))
-                raise
-            finally:
-                timer.cancel()
-                del connection.takers[work.id]
+                    while not self._take(await peer.receive(id, self._time_left())):
+                        pass
+                except BaseException as error:
+                    peer.send(wire.Cancel(id))
+                    if type(error) is EOFError and peer.closed:
+                        _raise_for(_MASTER_LOST)
+                    raise
         return self._results()
 
     def _run_inline(self, loop: asyncio.AbstractEventLoop | None) -> list[Any]:
@@ -159,9 +145,12 @@ class _Job:
                 self._take(answer)
         return self._results()
 
+    def _time_left(self) -> float:
+        return min(self._work.deadline - time.monotonic(), _LONGEST_WAIT)
+
     def _converse(self, question: Message, take: Callable[[Any], bool]) -> Any:
         turns = _turns
-        if not turns.acquire(timeout=min(self._work.deadline - time.monotonic(), _LONGEST_TIMER)):
+        if not turns.acquire(timeout=self._time_left()):
             _raise_for(timed_out(self._work))
         try:
             return self._converse_now(question, take)
@@ -181,7 +170,7 @@ class _Job:
                 channel.close()
                 channel = Channel(context.dial(), wire.to_caller)
                 channel.send(question, deadline=self._work.deadline)
-            while not take(answer := channel.receive(self._work.deadline - time.monotonic())[0]):
+            while not take(answer := channel.receive(self._time_left())[0]):
                 pass
         except BaseException as error:
             channel.close()  # which cancels what has not started
@@ -225,8 +214,9 @@ class _Job:
         work.stop = len(work.pieces)
         return bool(work.pieces)
 
-    def _take(self, answer: wire.Part | wire.Fault) -> bool:
-        """Say whether that was the last."""
+    def _take(self, answer: wire.Part | wire.Fault | None) -> bool:
+        """Say whether that was the last. None stands for a timeout."""
+        answer = answer or timed_out(self._work)
         if isinstance(answer, wire.Fault):
             _raise_for(answer)
         self._parts.append(answer)
@@ -237,34 +227,13 @@ class _Job:
         return self._done == total
 
     def _results(self) -> list[Any]:
-        self._parts.sort(key=_START)
+        self._parts.sort(key=lambda part: part.start)
         try:
             return [self._codec.decode(data) for part in self._parts for data in part.results]
         except Exception as error:
             raise errors.BadPayload(
                 f"cannot decode a result of {self._work.task}: {error}; check the service's decoder"
             ) from error
-
-
-class _LoopConnection:
-    """The one connection that all calls of an event loop share."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        for closed in [other for other in list(_loop_connections) if other.is_closed()]:
-            if connection := _loop_connections.pop(closed, None):
-                connection.peer.channel.close()
-        self.takers: dict[int, Callable[[wire.Part | wire.Fault], None]] = {}
-        self.peer: Peer = Peer(context.dial(), wire.to_caller, self._hear, lambda: self._lose(loop))
-        _loop_connections[loop] = self
-
-    def _hear(self, answer: wire.Part | wire.Fault, _: Sequence[int]) -> None:
-        if take := self.takers.get(answer.id):
-            take(answer)
-
-    def _lose(self, loop: asyncio.AbstractEventLoop) -> None:
-        del _loop_connections[loop]
-        for take in list(self.takers.values()):
-            take(_MASTER_LOST)
 
 
 context.after_fork(disconnect)

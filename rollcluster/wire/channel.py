@@ -23,7 +23,6 @@ from rollcluster.wire.base import Message, encode
 
 MAX_FDS = 64
 _HEADER = struct.Struct("<I?")
-_HEADER_SIZE = _HEADER.size
 _LONGEST_POLL = 2**31 - 1
 _READ_SIZE = 120 * 1024  # below the size at which malloc turns to mmap
 _FRAMES_PER_WRITE = 512
@@ -119,11 +118,9 @@ class Channel:
         sock.set_inheritable(False)
         self.sock = sock
         self.decoder = decoder
-        self.inbox: deque[tuple[bytes | memoryview, Sequence[int]]] = deque()
-        self._sending = threading.RLock()
-        self._partial: list[bytes] = []
-        self._missing = 0  # bytes, before the partial frame is worth another look
+        self.unread = bytearray()  # what has come from the socket, and has not been taken
         self._fd_sets: deque[Sequence[int]] = deque()
+        self._sending = threading.RLock()
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
 
@@ -132,8 +129,7 @@ class Channel:
 
     def close(self) -> None:
         self.sock.close()
-        while self.inbox:
-            close_all(self.inbox.pop()[1])
+        self.unread.clear()
         while self._fd_sets:
             close_all(self._fd_sets.pop())
 
@@ -150,11 +146,11 @@ class Channel:
     def receive(self, timeout: float = math.inf) -> Delivery:
         """Wait for the next message. Raises TimeoutError, or EOFError if the other end is gone."""
         deadline = time.monotonic() + timeout
-        while not self.inbox:
+        while not (delivery := self.take()):
             if timeout < math.inf and not self.wait(deadline - time.monotonic()):
                 raise TimeoutError
             self.fill(_READ_FLAGS)
-        return self.pop()
+        return delivery
 
     def wait(self, timeout: float) -> bool:
         return bool(self._readable.poll(min(max(timeout, 0) * 1000, _LONGEST_POLL)))
@@ -172,45 +168,25 @@ class Channel:
         if ancillary or flags & _TRUNCATED:
             # At the limit of open files the set comes short, or empty. Receivers count it.
             self._fd_sets.append(array.array("i", ancillary[0][2] if ancillary else b"").tolist())
-        self.feed(data)
+        self.unread += data
         return True
 
-    def feed(self, data: bytes) -> None:
-        """Take these as the next bytes of the stream."""
-        if self._partial:
-            self._partial.append(data)
-            self._missing -= len(data)
-            if self._missing > 0:
-                return
-            data = b"".join(self._partial)
-            self._partial.clear()
-        self._split(data)
-
-    def unread(self) -> bytes:
-        """What has been read from the socket, and not yet popped."""
-        whole = [_HEADER.pack(len(body), False) + body for body, _ in self.inbox]
-        return b"".join(whole + self._partial)
+    def take(self) -> Delivery | None:
+        """The next message, if `fill` has read the whole of it."""
+        if len(self.unread) < _HEADER.size:
+            return None
+        length, with_fds = _HEADER.unpack_from(self.unread)
+        if len(self.unread) < (end := _HEADER.size + length):
+            return None
+        message = self.decoder.decode(self.unread[_HEADER.size : end])
+        del self.unread[:end]
+        return message, self._fd_sets.popleft() if with_fds and self._fd_sets else ()
 
     @property
-    def is_within_frame(self) -> bool:
-        return bool(self._partial)
+    def inbox(self) -> bool:
+        self._next = self.take()
+        return self._next is not None
 
     def pop(self) -> Delivery:
-        """The first message of the inbox. Decoding waits until now, as the decoder may change."""
-        body, fds = self.inbox.popleft()
-        return self.decoder.decode(body), fds
-
-    def _split(self, data: bytes) -> None:
-        """Move the whole frames to the inbox, and keep the rest."""
-        start, size = 0, len(data)
-        while (end := start + _HEADER_SIZE) <= size:
-            length, with_fds = _HEADER.unpack_from(data, start)
-            body, end = end, end + length
-            if end > size:
-                break
-            content = data[body:end] if length < _READ_SIZE else memoryview(data)[body:end]
-            self.inbox.append((content, self._fd_sets.popleft() if with_fds else ()))
-            start = end
-        if start < size:
-            self._partial.append(data[start:])
-            self._missing = end - size
+        assert self._next
+        return self._next

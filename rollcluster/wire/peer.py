@@ -4,9 +4,9 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -14,6 +14,8 @@ from rollcluster.wire.base import Message
 from rollcluster.wire.channel import Channel, Decoder, SendQueue, close_all, frame
 
 log = logging.getLogger("rollcluster")
+
+_LONGEST_TIMER = 1e8
 
 
 def _nothing(*_: object) -> None:
@@ -68,17 +70,16 @@ class Peer:
     ) -> "Peer":
         """Carry on from `hand_over`. Nothing is sent or handled before the loop's next turn."""
         peer = cls(socket.socket(fileno=state.fd), decoder, on_message, on_close)
-        peer.channel.feed(state.unread)
+        peer.channel.unread += state.unread
+        peer._loop.call_soon(peer._handle_unread)
         if state.unsent:
             peer.queue(state.unsent)
             peer._loop.call_soon(peer.flush)
-        if peer.channel.inbox:
-            peer._loop.call_soon(peer._handle_inbox)
         return peer
 
     def hand_over(self) -> PeerState:
         """This changes nothing. Descriptors that are on their way do not go along."""
-        return PeerState(self._fd, self._outbox.contents(), self.channel.unread())
+        return PeerState(self._fd, self._outbox.contents(), bytes(self.channel.unread))
 
     def take_over(
         self,
@@ -100,7 +101,7 @@ class Peer:
     @property
     def is_between_messages(self) -> bool:
         """Whether another program could carry on with just the socket."""
-        return not (self._outbox or self.channel.inbox or self.channel.is_within_frame)
+        return not (self._outbox or self.channel.unread)
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         """Send as soon as the socket allows. The caller keeps its descriptors.
@@ -127,21 +128,20 @@ class Peer:
         except EOFError:
             self.close()
             return False
-        return self._handle_inbox()
-
-    def _handle_inbox(self) -> bool:
-        while self.channel.inbox:
-            try:
-                delivery = self.channel.pop()
-            except msgspec.DecodeError as error:
-                log.error("a process speaks another version of rollcluster's protocol: %s", error)
-                self.close()
-                return False
-            try:
-                self.on_message(*delivery)
-            except Exception:  # the messages behind it must not wait for more to arrive
-                log.exception("handling %s failed", type(delivery[0]).__name__)
+        self._handle_unread()
         return True
+
+    def _handle_unread(self) -> None:
+        try:
+            while delivery := self.channel.take():
+                message, fds = delivery
+                try:
+                    self.on_message(message, fds)
+                except Exception:  # the messages behind it must not wait for more to arrive
+                    log.exception("handling %s failed", type(message).__name__)
+        except msgspec.DecodeError as error:
+            log.error("a process speaks another version of rollcluster's protocol: %s", error)
+            self.close()
 
     def close(self) -> None:
         if self.closed:
@@ -161,7 +161,9 @@ class Peer:
         try:
             while self._outbox:
                 if not self._outbox.write():
-                    self._write_later()
+                    if not self._congested:
+                        self._congested = True
+                        self._loop.add_writer(self._fd, self._write)
                     return
         except OSError:
             # Reading goes on, because the last words of a dying process say why it died.
@@ -171,7 +173,68 @@ class Peer:
             self._loop.remove_writer(self._fd)
         self.on_flushed()
 
-    def _write_later(self) -> None:
-        if not self._congested:
-            self._congested = True
-            self._loop.add_writer(self._fd, self._write)
+
+class SharedPeer(Peer):
+    """A connection on which all the tasks of an event loop make calls, each with its own id.
+
+    A subclass sees each message in `route`, and passes it on with `deliver`.
+    """
+
+    def __init__(self, sock: socket.socket, decoder: Decoder) -> None:
+        super().__init__(sock, decoder, self.route, lambda: self.deliver_to_all(None))
+        self._replies: dict[int, asyncio.Queue[Any]] = {}
+
+    def route(self, message: Any, fds: Sequence[int]) -> None:
+        self.deliver(message.id, message)
+
+    def deliver(self, id: int, reply: object) -> None:
+        if replies := self._replies.get(id):
+            replies.put_nowait(reply)
+
+    def deliver_to_all(self, reply: object) -> None:
+        if not self._loop.is_closed():
+            for replies in self._replies.values():
+                replies.put_nowait(reply)
+
+    @contextmanager
+    def expecting(self, id: int) -> Iterator[None]:
+        self._replies[id] = asyncio.Queue()
+        try:
+            yield
+        finally:
+            del self._replies[id]
+
+    async def receive(self, id: int, timeout: float) -> Any:
+        """That call's next reply, or None after the timeout. EOFError if none can come."""
+
+        def give_up() -> None:
+            while replies.empty() and self.read():  # the loop may have been blocked
+                pass
+            if replies.empty():
+                replies.put_nowait(None)
+
+        replies = self._replies[id]
+        if self.closed:
+            replies.put_nowait(None)
+        timer = self._loop.call_later(min(timeout, _LONGEST_TIMER), give_up)
+        try:
+            reply = await replies.get()
+        finally:
+            timer.cancel()
+        if reply is None and self.closed:
+            raise EOFError
+        return reply
+
+
+P = TypeVar("P", bound=SharedPeer)
+
+
+def of_this_loop(peers: dict[asyncio.AbstractEventLoop, P], connect: Callable[[], P]) -> P:
+    """The running loop's open connection. Those of loops that have closed are let go."""
+    loop = asyncio.get_running_loop()
+    if (peer := peers.get(loop)) is None or peer.closed:
+        for other in list(peers):
+            if other.is_closed() and (stale := peers.pop(other, None)):
+                stale.close()
+        peer = peers[loop] = connect()
+    return peer

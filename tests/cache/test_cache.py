@@ -241,6 +241,23 @@ def test_a_stores_options_follow_its_release(site):
     until(lambda: cluster.eval(fill) == 100)
 
 
+def test_a_worker_holds_a_bounded_part_of_what_it_reads(site):
+    site.deploy(
+        1,
+        """
+        import tracemalloc
+
+        def memory_after_reading():
+            for number in range(200):
+                cache_sync.save(number, "x" * 80_000)
+            tracemalloc.start()
+            assert all(cache_sync.get(number) for number in [*range(200)] * 2)
+            return tracemalloc.get_traced_memory()[0] / 2**20
+        """,
+    )
+    assert 3 < site.run("wsgi", workers=1).eval("memory_after_reading()") < 4.5
+
+
 def test_async_calls_need_no_free_thread_and_survive_cancellation(site):
     site.deploy(
         1,

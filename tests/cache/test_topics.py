@@ -28,7 +28,7 @@ def test_a_subscription_hears_its_topic_until_it_is_closed(rollcluster_local, ba
         cache_sync.TopicMessage("a", data, os.getpid(), 0) for data in (None, [2])
     ]
     dropped = cache_sync.subscribe("a")._inbox
-    assert not process_cache.is_watching(dropped)
+    assert dropped not in process_cache.watchers.active()
     with pytest.raises(CacheValueError, match="must be a str"):
         cache_sync.subscribe(7)
 

@@ -17,7 +17,7 @@ from tests.test_docs import blocks
 
 
 def test_each_member_gets_its_own_copy_in_order_and_leaves_nothing_behind(rollcluster_local):
-    layer, watched = Layer(), set(process_cache._watchers.active)
+    layer, watched = Layer(), set(process_cache.watchers.all)
 
     async def consume(joined, count, leaves=False):
         name = await layer.new_channel()
@@ -42,7 +42,7 @@ def test_each_member_gets_its_own_copy_in_order_and_leaves_nothing_behind(rollcl
         return await consuming
 
     assert asyncio.run(converse()) == [[1, 2, 3], [1, 3], [4]]
-    assert set(process_cache._watchers.active) == watched
+    assert set(process_cache.watchers.all) == watched
 
 
 def test_what_it_cannot_do_is_said(rollcluster_local, caplog):

@@ -27,14 +27,15 @@ def test_messages_arrive_whole_and_as_soon_as_their_last_byte(sizes, first_cuts)
     cuts = itertools.chain(first_cuts, itertools.repeat(50_000))
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        channel, sent = Channel(ours, wire.to_caller), 0
+        channel, sent, taken = Channel(ours, wire.to_caller), 0, []
         while sent < len(stream):
             sent += theirs.send(stream[sent : sent + next(cuts)])
             while channel.fill():
                 pass
-            assert len(channel.inbox) == sum(end <= sent for end in ends)
-        assert [channel.pop()[0] for _ in messages] == messages
-        assert not channel.is_within_frame
+            taken += (message for message, _ in iter(channel.take, None))
+            assert len(taken) == sum(end <= sent for end in ends)
+        assert taken == messages
+        assert not channel.unread
 
 
 def test_a_conversation_goes_on_from_any_byte():

@@ -3,11 +3,11 @@
 import socket
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 
 from rollcluster.cache.client.connection import Connection
-from rollcluster.cache.client.watchers import Watchers
+from rollcluster.cache.client.handles import MasterHandles, NotSent, Packet
+from rollcluster.cache.client.watchers import Watchers, running_future
 from rollcluster.errors import CacheUnavailable
 from rollcluster.wire import cache as wire
 
@@ -16,9 +16,12 @@ _RETRY_AFTER = 0.2
 
 class Feed:
     def __init__(
-        self, watchers: Watchers, connect: Callable[[], Connection], on_loss: Callable[[], None]
+        self,
+        watchers: Watchers,
+        connect: Callable[[], Connection],
+        on_loss: Callable[[MasterHandles], None],
     ) -> None:
-        self.attempt: Future[None] = Future()  # the latest, to connect
+        self.attempt = running_future()  # the latest, to connect and to send every watch
         self._watchers = watchers
         self._connect = connect
         self._on_loss = on_loss
@@ -28,16 +31,17 @@ class Feed:
         self._running = threading.Lock()
 
     def start(self) -> None:
-        """It may be called again, as after an exception has interrupted it."""
+        """Any thread may call it, and again after an exception has interrupted it."""
         if self._thread is None:
             thread = threading.Thread(target=self._run, name="rollcluster-cache", daemon=True)
             thread.start()
             self._thread = self._thread or thread
 
     def post(self, request: wire.Watch | wire.Unwatch) -> None:
-        """With no connection there is no need, as a new one watches all that is active."""
+        """If the master has gone there is no need, as a new connection sends every watch."""
         if connection := self._connection:
-            connection.post(request)
+            with suppress(NotSent):
+                connection.master.send(Packet(wire.packet(connection.id, request)))
 
     def stop(self) -> None:
         self._stopped.set()
@@ -52,28 +56,29 @@ class Feed:
             return
         self._thread = threading.current_thread()
         while not self._stopped.is_set():
-            attempt = self.attempt
             try:
-                self._follow(attempt)
+                self._follow()
             except CacheUnavailable as error:
-                attempt.set_exception(error)
+                self.attempt.set_exception(error)
                 self._stopped.wait(_RETRY_AFTER)
-            except EOFError:
-                self._on_loss()
-            self.attempt = Future()
-            if not attempt.exception():  # only now, as a watch may just have gone by the old one
-                self._watchers.note_gap()
+                self.attempt = running_future()
+            else:
+                self.attempt = running_future()
+                for watcher in self._watchers.active():  # only now, as one may just have been added
+                    watcher.note_gap()
         self.attempt.set_exception(CacheUnavailable("this process has left the cache"))
 
-    def _follow(self, attempt: Future[None]) -> None:
-        attempt.set_running_or_notify_cancel()  # so that a waiter's cancellation leaves it alone
+    def _follow(self) -> None:
         connection = self._connection = self._connect()
         try:
-            for watcher in list(self._watchers.active.values()):
-                connection.post(watcher.request)
-            attempt.set_result(None)
+            for watcher in self._watchers.active():
+                self.post(watcher.request)
+            self.attempt.set_result(None)
             while not self._stopped.is_set():
                 self._watchers.tell(connection.channel.receive()[0])
+        except EOFError:
+            if not self._stopped.is_set():
+                self._on_loss(connection.master)
         finally:
             self._connection = None
             connection.close()

@@ -10,16 +10,17 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from io import FileIO
+from typing import Self
 
 from rollcluster.cache import memory
 from rollcluster.cache.client.reader import Reader
 from rollcluster.errors import CacheUnavailable
-from rollcluster.settings import MB
 from rollcluster.wire import cache as wire
 from rollcluster.wire.channel import SEND_FLAGS, rights, wait_for
 
-_LARGEST_KEPT_FILE = 4 * MB
 _MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None)
+_NO_DESCRIPTORS = "this process is out of file descriptors"
 
 
 class NotSent(Exception):
@@ -34,11 +35,26 @@ def overdue(timeout: float) -> CacheUnavailable:
     return unreachable(f"no answer in {timeout:g}s; see its log, or raise cache_timeout")
 
 
+class Packet:
+    """What is `attached` goes along in a file, which is open until the `with` block ends."""
+
+    def __init__(self, data: bytes, attached: bytes = b"") -> None:
+        self.data = data
+        self.file = _memory_file(attached) if attached else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.file:
+            self.file.close()
+
+
 class MasterHandles:
     def __init__(self, welcome: wire.Welcome, fds: Sequence[int]) -> None:
         files = [FileIO(fd, "r+") for fd in fds]
         if len(files) < 4:
-            raise unreachable("this process is out of file descriptors")
+            raise unreachable(_NO_DESCRIPTORS)
         queue, versions, self._data_file, self._lifeline = files
         self.id = welcome.master
         self.owner = welcome.owner
@@ -47,7 +63,6 @@ class MasterHandles:
             self.queue = socket.socket(socket.AF_UNIX, kind, fileno=os.dup(queue.fileno()))
             self.queue.setblocking(False)  # gevent's sockets would wait, whatever the flags
             self.reader = Reader(self.id, versions, self._data_file)
-        self._spare_files: list[FileIO] = []
         self._late_sender = ThreadPoolExecutor(1, "rollcluster-unlock")
 
     @property
@@ -59,14 +74,9 @@ class MasterHandles:
         """How much longer to wait, past any timeout, for a master that is restarting."""
         return self.reader.words[memory.PATIENT_UNTIL_MS] / 1000 - time.monotonic()
 
-    @property
-    def extra_wait(self) -> float:
-        """How long to wait once more when a timeout has passed. Above 0 only in a restart."""
-        return min(self.patience, self.timeout)
-
-    def time_to_send(self, began: float) -> float:
-        """How much longer to wait at a full queue. Raises CacheUnavailable if no longer."""
-        if (left := max(began + self.timeout - time.monotonic(), self.extra_wait)) < 0:
+    def time_left(self, deadline: float = 0) -> float:
+        """How long to wait on. Past the deadline it raises CacheUnavailable, but in a restart."""
+        if (left := max(deadline - time.monotonic(), min(self.patience, self.timeout))) <= 0:
             raise overdue(self.timeout)
         return left
 
@@ -76,66 +86,44 @@ class MasterHandles:
         deadline = math.inf if request.deadline is None else request.deadline
         return self.timeout + max(deadline - time.monotonic(), 0)
 
-    def try_send(self, packet: bytes, file: FileIO | None = None) -> bool:
+    def try_send(self, packet: Packet) -> bool:
         """False if the queue is full."""
         try:
-            if file:
-                self.queue.sendmsg([packet], rights([file.fileno()]), SEND_FLAGS)
-            else:
-                self.queue.send(packet, SEND_FLAGS)
+            fds = [packet.file.fileno()] if packet.file else []
+            self.queue.sendmsg([packet.data], rights(fds), SEND_FLAGS)
         except BlockingIOError:
             return False
         except ConnectionError:
             raise NotSent from None
         return True
 
-    def send(self, packet: bytes, file: FileIO | None = None) -> None:
-        began = time.monotonic()
-        while not self.try_send(packet, file):
-            wait_for(self.queue.fileno(), select.POLLOUT, self.time_to_send(began))
+    def send(self, packet: Packet, deadline: float = 0) -> None:
+        while not self.try_send(packet):
+            deadline = deadline or time.monotonic() + self.timeout
+            wait_for(self.queue.fileno(), select.POLLOUT, self.time_left(deadline))
 
     def unlock(self, unlock: wire.Unlock) -> bool:
         """Never wait, and say whether it has been sent. If not, a thread sends it when it can."""
-
-        def send_late() -> None:
-            with suppress(NotSent, OSError):  # the lock has ended with the master, or the lifeline
-                while not self.try_send(packet):
-                    wait_for(self.queue.fileno(), select.POLLOUT, 1)
-
-        packet = wire.packet(writer=0, request=unlock)
-        with suppress(NotSent):
+        packet = Packet(wire.packet(writer=0, request=unlock))
+        with suppress(NotSent):  # the lock has ended with the master
             if not self.try_send(packet):
-                self._late_sender.submit(send_late)
+                self._late_sender.submit(self.send, packet, math.inf)
                 return False
         return True
 
-    def put_in_file(self, packet: bytes) -> FileIO:
-        try:
-            file = self._spare_files.pop()
-        except IndexError:
-            file = _new_memory_file()
-        os.pwrite(file.fileno(), packet, 0)
-        return file
-
-    def give_back(self, file: FileIO) -> None:
-        """Its pages are kept for the next large request, as new ones cost more than the copy."""
-        if self._spare_files or os.fstat(file.fileno()).st_size > _LARGEST_KEPT_FILE:
-            file.close()
-        else:
-            self._spare_files.append(file)
-
     def close(self) -> None:
         """The memory is unmapped with the last reference to it."""
-        self.queue.close()
-        for file in self._data_file, self._lifeline, *self._spare_files:
-            file.close()
+        for each in self.queue, self._data_file, self._lifeline:
+            each.close()
 
 
-def _new_memory_file() -> FileIO:
+def _memory_file(data: bytes) -> FileIO:
     # Through `map`, no Python code runs while the descriptor has no owner. So no signal handler
     # can raise there and leak it.
-    fds = map(ctypes.CDLL(None).memfd_create, [b"rollcluster-request"], [_MFD_CLOEXEC])
+    fds = map(_libc.memfd_create, [b"rollcluster-request"], [_MFD_CLOEXEC])
     try:
-        return next(map(FileIO, fds, ["r+"]))
+        file = next(map(FileIO, fds, ["r+"]))
     except ValueError:
-        raise unreachable("this process is out of file descriptors") from None
+        raise unreachable(_NO_DESCRIPTORS) from None
+    file.write(data)
+    return file

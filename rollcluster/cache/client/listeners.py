@@ -10,10 +10,11 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
+from rollcluster.app.context import context
 from rollcluster.cache.client.codec import MISSING, Id, to_data, to_id
-from rollcluster.cache.client.reader import Found
+from rollcluster.cache.client.process import process_cache
 from rollcluster.cache.client.watchers import Watcher
 from rollcluster.errors import CacheUnavailable
 from rollcluster.settings import MB
@@ -37,42 +38,15 @@ class Change:
 
 
 Callback = Callable[[Change], object]
-Job = wire.Changed | Iterable[Change] | threading.Event
-
-
-class Delivery:
-    """When and where a process's listeners run."""
-
-    def __init__(self) -> None:
-        self.loop: asyncio.AbstractEventLoop | None = None
-        self.is_open = threading.Event()
-        self.is_open.set()
-
-    def hold(self) -> None:
-        self.is_open.clear()
-
-    def open(self, loop: asyncio.AbstractEventLoop | None) -> None:
-        self.loop = loop
-        self.is_open.set()
-
-
-class Host(Protocol):
-    delivery: Delivery
-
-    def read(self, store: str, key: wire.Key) -> Found: ...
-    def keys(self, store: str) -> Iterable[wire.Key]: ...
-    def watch(self, watcher: Watcher) -> None: ...
-    def unwatch(self, watcher: Watcher) -> None: ...
+Job = Callable[[], Iterable[Change] | None]  # it runs on the listener's thread
 
 
 class Listener(Watcher):
-    def __init__(self, host: Host, store: str, callback: Callback, existing: bool) -> None:
+    def __init__(self, store: str, callback: Callback, existing: bool) -> None:
         super().__init__(wire.Source(store))
-        self._wants_existing = existing
-        self._host = host
         self._store = store
         self._callback = callback
-        self._owes_reset = False
+        self._wants_existing = existing
         self._has_heard = False
         self._is_current = False
         self.reset_after_fork()
@@ -84,35 +58,36 @@ class Listener(Watcher):
         self._thread: threading.Thread | None = None
         self._owes_reset = self._has_heard
 
+    def watch(self) -> None:
+        with suppress(CacheUnavailable):  # then it begins when the master is back
+            process_cache.watch(self)
+
     def begin(self, begin: wire.Begin) -> None:
         with self._changed:
             if self._owes_reset:
-                self._put([Change("resetCommand", self._store, id=None, data=None, pid=None)], 0)
+                self._put(lambda: [Change("resetCommand", self._store, None, None, None)])
             if self._wants_existing and not begin.is_empty:
-                self._put(self._existing(begin.version), 0)
+                self._put(lambda: self._existing(begin.version))
             self._owes_reset = self._is_current = True
             self._changed.notify_all()
 
-    def hear(self, event: wire.Changed | wire.Published) -> None:
-        assert isinstance(event, wire.Changed)
+    def hear(self, event: wire.Changed) -> None:
         with self._changed:
             if self._backlog > MAX_BACKLOG:
                 self._fall_behind()
             if self._is_current:
-                self._put(event, wire.cost(event.key, event.value or 0))
+                self._put(lambda: [_change_of(event)], wire.cost(event.key, event.value or 0))
 
     def wait_until_heard(self) -> None:
         """Return once it has begun, and all that is queued has been delivered."""
-        while True:
-            done = threading.Event()
+        heard = threading.Event()
+        while not heard.is_set():  # the job is dropped if the listener falls behind
             with self._changed:
                 self._changed.wait_for(lambda: self._is_current)
                 if self._thread is None:
                     return
-                self._put(done, 0)
-            done.wait()
-            if self._is_current:
-                return
+                self._put(heard.set)
+            heard.wait(_RETRY_AFTER)
 
     def stop(self) -> None:
         """Finish the queue and end the thread. The next change starts another."""
@@ -125,21 +100,15 @@ class Listener(Watcher):
 
     def _fall_behind(self) -> None:
         """Drop the backlog, and begin again once the callback is free."""
-        waiters = [(job, size) for job, size in self._queue if isinstance(job, threading.Event)]
-        self._queue, self._backlog, self._is_current = deque(waiters), 0, False
-        self._owes_reset = True
-        self._put(self._watch_again(), 0)
-
-    def _watch_again(self) -> Iterator[Change]:
-        self._host.unwatch(self)
-        with suppress(CacheUnavailable):  # then it begins when the master is back
-            self._host.watch(self)
-        yield from ()
+        self._queue.clear()
+        self._backlog, self._is_current, self._owes_reset = 0, False, True
+        self._put(lambda: process_cache.unwatch(self))
+        self._put(self.watch)
 
     def _existing(self, version: int) -> Iterator[Change]:
         try:
-            for key in self._host.keys(self._store):
-                found = self._host.read(self._store, key)
+            for key in process_cache.entries(self._store, with_values=False):
+                found = process_cache.find(self._store, key)
                 # What has changed since the beginning is further down the queue.
                 if found.version > version:
                     continue
@@ -150,13 +119,7 @@ class Listener(Watcher):
             with self._changed:
                 self._fall_behind()
 
-    def _change(self, event: wire.Changed) -> Change:
-        data, id = to_data(event.value, event.key), to_id(event.key)
-        if data is MISSING:
-            return Change("deleteCommand", self._store, id, None, event.pid)
-        return Change("saveCommand", self._store, id, data, event.pid)
-
-    def _put(self, job: Job, size: int) -> None:
+    def _put(self, job: Job, size: int = 0) -> None:
         self._has_heard = True
         self._queue.append((job, size))
         self._backlog += size
@@ -178,16 +141,13 @@ class Listener(Watcher):
             return job
 
     def _deliver(self) -> None:
-        self._host.delivery.is_open.wait()
+        listeners.may_run.wait()
         own_loop = asyncio.Runner()  # for async callbacks, if the process has no loop
         while job := self._take():
-            if isinstance(job, threading.Event):
-                job.set()
-                continue
-            for change in [self._change(job)] if isinstance(job, wire.Changed) else job:
+            for change in job() or ():
                 try:
                     if inspect.isawaitable(result := self._callback(change)):
-                        if loop := self._host.delivery.loop:
+                        if loop := listeners.loop:
                             asyncio.run_coroutine_threadsafe(_finish(result), loop).result()
                         else:
                             own_loop.run(_finish(result))
@@ -196,5 +156,37 @@ class Listener(Watcher):
         own_loop.close()
 
 
+class Listeners:
+    """Those of this process, and when and where they run."""
+
+    def __init__(self) -> None:
+        self.all: list[Listener] = []
+        self.are_dormant = False
+        self._run_at_once()
+        context.after_fork(self._run_at_once)
+
+    def add(self, listener: Listener) -> None:
+        self.all.append(listener)
+        if self.are_dormant:
+            process_cache.watchers.add(listener, is_dormant=True)
+        else:
+            listener.watch()
+
+    def _run_at_once(self) -> None:
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self.may_run = threading.Event()
+        self.may_run.set()
+
+
+def _change_of(event: wire.Changed) -> Change:
+    data, id = to_data(event.value, event.key), to_id(event.key)
+    if data is MISSING:
+        return Change("deleteCommand", event.store, id, None, event.pid)
+    return Change("saveCommand", event.store, id, data, event.pid)
+
+
 async def _finish(result: Awaitable[object]) -> None:
     await result
+
+
+listeners = Listeners()

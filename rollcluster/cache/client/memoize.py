@@ -8,7 +8,7 @@ import logging
 import pickle
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -28,92 +28,70 @@ _THIS_PROCESS = secrets.token_hex(4)  # the "release" of a process that the mast
 _defined: Counter[bytes] = Counter()
 
 
-class Memo:
-    """One memoized function."""
+def memoized(
+    function: Callable[P, R], store: Store, ttl: Lifetime, across_releases: bool, timeout: float
+) -> Callable[P, R]:
+    to_expiry(ttl)  # refuse a bad one at import, not at the first call
+    name = f"{function.__module__}.{function.__qualname__}"[-200:]
+    signature, identity = inspect.signature(function), _identity(function)
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        store: Store,
-        ttl: Lifetime,
-        across_releases: bool,
-        timeout: float,
-    ) -> None:
-        to_expiry(ttl)  # refuse a bad one at import, not at the first call
-        self._function = function
-        self._store = store
-        self._ttl = ttl
-        self._across_releases = across_releases
-        self._timeout = timeout
-        self._signature = inspect.signature(function)
-        self._name = f"{function.__module__}.{function.__qualname__}"[-200:]
-        self._identity = _identity(function)
+    def key_for(arguments: inspect.BoundArguments) -> str:
+        release = "any" if across_releases else context.release or _THIS_PROCESS
+        return f"{name}:{release}:{_digest(name, identity, arguments)}"
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        key = self._key(args, kwargs)
-
+    def call(*args: Any, **kwargs: Any) -> Any:
         def compute() -> Any:
-            if (result := self._store.get(key, MISSING)) is MISSING:
-                result = self._function(*args, **kwargs)
-                with self._tolerating_a_full_store():
-                    self._store.save(key, result, self._ttl)
+            if (result := store.get(key, MISSING)) is MISSING:
+                result = function(*args, **kwargs)
+                with _tolerating_a_full_store(name):
+                    store.save(key, result, ttl)
             return result
 
-        if (result := self._store.get(key, MISSING)) is not MISSING:
+        key = key_for(signature.bind(*args, **kwargs))
+        if (result := store.get(key, MISSING)) is not MISSING:
             return result
-        return with_lock(new_claim(key, self._timeout), compute)
+        return with_lock(new_claim(key, timeout), compute)
 
-    async def acall(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        key = self._key(args, kwargs)
-
+    async def acall(*args: Any, **kwargs: Any) -> Any:
         async def compute() -> Any:
-            if (result := await self._store.aget(key, MISSING)) is MISSING:
-                result = await self._function(*args, **kwargs)
-                with self._tolerating_a_full_store():
-                    await self._store.asave(key, result, self._ttl)
+            if (result := await store.aget(key, MISSING)) is MISSING:
+                result = await cast(Awaitable[Any], function(*args, **kwargs))
+                with _tolerating_a_full_store(name):
+                    await store.asave(key, result, ttl)
             return result
 
-        if (result := await self._store.aget(key, MISSING)) is not MISSING:
+        key = key_for(signature.bind(*args, **kwargs))
+        if (result := await store.aget(key, MISSING)) is not MISSING:
             return result
-        return await awith_lock(new_claim(key, self._timeout), compute)
+        return await awith_lock(new_claim(key, timeout), compute)
 
-    @contextmanager
-    def _tolerating_a_full_store(self) -> Iterator[None]:
-        try:
-            yield
-        except CacheFull as error:
-            log.warning("a result of %s is not memoized: %s", self._name, error)
-
-    def _key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        bound = self._signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        defaults = self._signature.parameters
-        # A default may be a sentinel that cannot be pickled, and it is the same at each call.
-        given = {
-            name: value
-            for name, value in bound.arguments.items()
-            if type(value) in _PLAIN or value is not defaults[name].default
-        }
-        try:
-            digest = hashlib.blake2b(self._identity + _fingerprint(given), digest_size=16)
-        except Exception as error:
-            raise CacheValueError(
-                f"the arguments of {self._name} cannot be pickled ({error}); "
-                "memoize a function of plain values, such as ids"
-            ) from error
-        release = "any" if self._across_releases else context.release or _THIS_PROCESS
-        return f"{self._name}:{release}:{digest.hexdigest()}"
+    wrapper = acall if inspect.iscoroutinefunction(function) else call
+    return cast(Callable[P, R], functools.wraps(function)(wrapper))
 
 
-def memoized(function: Callable[P, R], memo: Memo) -> Callable[P, R]:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return memo.call(args, kwargs)
+@contextmanager
+def _tolerating_a_full_store(name: str) -> Iterator[None]:
+    try:
+        yield
+    except CacheFull as error:
+        log.warning("a result of %s is not memoized: %s", name, error)
 
-    async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
-        return await memo.acall(args, kwargs)
 
-    chosen = async_wrapper if inspect.iscoroutinefunction(function) else wrapper
-    return cast(Callable[P, R], functools.wraps(function)(chosen))
+def _digest(name: str, identity: bytes, bound: inspect.BoundArguments) -> str:
+    bound.apply_defaults()
+    # A default may be a sentinel that cannot be pickled, and it is the same at each call.
+    given = {
+        parameter: value
+        for parameter, value in bound.arguments.items()
+        if type(value) in _PLAIN or value is not bound.signature.parameters[parameter].default
+    }
+    try:
+        return hashlib.blake2b(identity + _fingerprint(given), digest_size=16).hexdigest()
+    except Exception as error:
+        raise CacheValueError(
+            f"the arguments of {name} cannot be pickled ({error}); "
+            "memoize a function of plain values, such as ids"
+        ) from error
 
 
 def _identity(function: Callable[..., Any]) -> bytes:

@@ -10,34 +10,31 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from rollcluster.cache.client.link import Link
 from rollcluster.cache.client.private_table import PrivateTable
-from rollcluster.cache.client.watchers import Watcher, Watchers
+from rollcluster.cache.client.watchers import Watcher, Watchers, running_future
 from rollcluster.cache.locks import Caller, Locks
 from rollcluster.cache.state import CacheChange, CacheState, NotYet
-from rollcluster.settings import Settings
 from rollcluster.wire import cache as wire
 
-_DEFAULTS = Settings()
+_DONE = Future[None]()
+_DONE.set_result(None)
 
 
-class PrivateLink(Link):
-    def __init__(self, watchers: Watchers, options: dict[str, wire.Options]) -> None:
-        self._state = CacheState(PrivateTable(), self, _DEFAULTS.cache_max_size, os.getpid())
+class PrivateLink:
+    """It has the methods of a `ClusterLink`."""
+
+    def __init__(self, watchers: Watchers, options: dict[str, wire.Options], max_size: int) -> None:
+        self._state = CacheState(PrivateTable(), self, max_size, os.getpid())
         self._watchers = watchers
         self._tickets = itertools.count(1)
         self.reset_locks()
         for store, declared in options.items():
-            self.declare(store, declared)
+            self.ask(wire.DeclareStore(store, declared))
 
     def reset_locks(self) -> None:
         self._deciding = threading.RLock()
         self._locks = Locks(self._answer, time.monotonic, self._call_later)
         self._waiting: dict[Caller, Future[Any]] = {}
-
-    @property
-    def timeout(self) -> float:
-        return _DEFAULTS.cache_timeout
 
     def all_entries(self) -> list[tuple[str, wire.Key, wire.Entry]]:
         with self._deciding:
@@ -76,16 +73,11 @@ class PrivateLink(Link):
         self.ask(unlock)
         return True
 
-    def declare(self, store: str, options: wire.Options) -> None:
-        self.ask(wire.DeclareStore(store, options))
-
-    def watch(self, watcher: Watcher) -> None:
+    def watch(self, watcher: Watcher) -> Future[None]:
         with self._deciding:
-            if not self._watchers.has_begun(watcher):
+            if not watcher.has_begun:
                 self._begin(watcher.request)
-
-    def unwatch(self, watcher: Watcher) -> None:
-        pass
+        return _DONE
 
     def _decide(self, write: wire.Write) -> Any:
         while True:
@@ -100,8 +92,7 @@ class PrivateLink(Link):
     # Locks
 
     def _ask_locks(self, request: wire.LockRequest) -> Future[Any]:
-        caller, answer = (0, next(self._tickets)), Future[Any]()
-        answer.set_running_or_notify_cancel()  # so that a waiter's cancellation leaves it alone
+        caller, answer = (0, next(self._tickets)), running_future()
         with self._deciding:
             self._waiting[caller] = answer
             self._locks.handle(caller, request)
@@ -123,15 +114,15 @@ class PrivateLink(Link):
     # What the state tells and asks
 
     def observes(self, store: str) -> bool:
-        return bool(self._watchers.active)
+        return bool(self._watchers.all)
 
     def changed(self, change: CacheChange) -> None:
-        if not self._watchers.active:
+        if not self._watchers.all:
             return
         if event := self._state.event_of(change):
             self._watchers.tell(event)
             return
-        for watcher in list(self._watchers.active.values()):
+        for watcher in self._watchers.active():
             if watcher.request.source == wire.Source(change.store):
                 self._begin(watcher.request)
 

@@ -1,9 +1,9 @@
 """Reads the master's shared memory by the rule in `cache.memory`, and holds the entries in use."""
 
+import itertools
 import mmap
 import struct
-from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections import defaultdict
 from io import FileIO
 from time import monotonic
 
@@ -25,79 +25,24 @@ from rollcluster.cache.memory import (
 from rollcluster.settings import MB
 from rollcluster.wire.cache import Key, Value
 
-HOT_SIZE = 4 * MB
+MOST_HELD = 4 * MB
+_START_OVER_AFTER = 100_000  # reads with no room; the keys in most use are then the first back
 _OVERHEAD = 320  # what Python needs to hold an entry
-_ADMIT_EVERY = 16  # a full hot set takes in one read of this many, which favours keys in much use
 _unpack = memory.RECORD.unpack_from
 
 
 class Found(msgspec.Struct, gc=False):
-    """What a read has found. It holds for as long as `stamps[bucket]` is `stamp`."""
+    """What a read has found. From shared memory, it holds for as long as its bucket's stamp."""
 
-    stamps: Sequence[int]
-    bucket: int
-    stamp: int
     value: Value | None  # None if there is no entry
-    expires: float  # 0 if it has no lifetime
-    version: int
-    size: int  # the memory that holding it takes
+    expires: float = 0  # 0 if it has no lifetime
+    version: int = 0
+    bucket: int = 0
+    stamp: int = 0
+    size: int = 0  # of its name and value
 
     def live_value(self) -> Value | None:
         return None if self.expires and self.expires <= monotonic() else self.value
-
-
-def found_once(value: Value | None, expires: float, version: int = 0) -> Found:
-    """What is out of date at once."""
-    return Found((1,), 0, 0, value, expires, version, 0)
-
-
-class HotSet:
-    """This process's copies of the entries that it has read, and its way to the others."""
-
-    def __init__(self) -> None:
-        self.stores: defaultdict[str, dict[Key, Found]] = defaultdict(dict)
-        self.reader: Reader | None = None
-        self._room = HOT_SIZE
-        self._order: deque[tuple[dict[Key, Found], Key]] = deque()  # the oldest is first
-        self._refusals_left = _ADMIT_EVERY
-
-    def read(self, store: str, key: Key, held_size: int) -> Found | None:
-        """Read shared memory, and perhaps hold the result, in place of one that is out of date."""
-        reader = self.reader
-        found = reader.read(store, key) if reader else None
-        if found is None:
-            return None
-        if found.size - held_size > self._room:
-            self._refusals_left -= 1
-            if self._refusals_left > 0 or found.size > HOT_SIZE // 2:
-                return found
-            self._refusals_left = _ADMIT_EVERY
-            self._make_room(found.size)
-        entries = self.stores[store]
-        if replaced := entries.get(key):
-            self._room += replaced.size - found.size
-        else:
-            self._order.append((entries, key))
-            self._room -= found.size
-        entries[key] = found
-        return found
-
-    def start_afresh(self, reader: "Reader | None") -> None:
-        self.reader = reader
-        for entries in list(self.stores.values()):
-            entries.clear()
-        self._order.clear()
-        self._room = HOT_SIZE
-
-    def _make_room(self, size: int) -> None:
-        while self._room < size:
-            try:
-                entries, key = self._order.popleft()
-            except IndexError:  # threads have raced, and `_room` is too low
-                self.start_afresh(self.reader)
-                return
-            if dropped := entries.pop(key, None):
-                self._room += dropped.size
 
 
 class Reader:
@@ -109,9 +54,27 @@ class Reader:
         self._marks = shared[memory.STAMPS_SIZE :]
         self._data = self._map()
         self.words = memoryview(self._data)[: memory.RECORDS].cast("Q")
+        self._held: defaultdict[str, dict[Key, Found]] = defaultdict(dict)
+        self._room = MOST_HELD
+        self._refusals = itertools.count(1)
 
     def bucket(self, store: str, key: Key) -> int:
         return xxh3_64_intdigest(name_of(store, key), self._seed) & BUCKET_MASK
+
+    def find(self, store: str, key: Key, with_value: bool = True) -> Found | None:
+        """Like `read`, but it holds what it has room for, and reads again only on a change."""
+        held = self._held[store].get(key)
+        if held is not None and self.stamps[held.bucket] == held.stamp:
+            return held
+        found = self.read(store, key, with_value)
+        if found is not None and with_value:
+            growth = found.size - held.size if held else found.size + _OVERHEAD
+            if growth <= self._room:
+                self._held[store][key] = found
+                self._room -= growth
+            elif next(self._refusals) % _START_OVER_AFTER == 0:
+                self._held, self._room = defaultdict(dict), MOST_HELD
+        return found
 
     def read(self, store: str, key: Key, with_value: bool = True) -> Found | None:
         """None if only the master can tell. Without the value, an entry has an empty one."""
@@ -142,15 +105,14 @@ class Reader:
                     return None
                 self._marks[hash & MARK_MASK] = 1
                 value = DECODERS[kind](raw) if kind != PICKLE and with_value else raw
-                held_size = name_size + size + _OVERHEAD
-                return Found(stamps, bucket, stamp, value, expires, version, held_size)
+                return Found(value, expires, version, bucket, stamp, name_size + size)
             if stamps[bucket] != stamp:
                 return None
             offset = following
         monotonic()
         if stamps[bucket] != stamp:
             return None
-        return Found(stamps, bucket, stamp, None, 0, 0, len(name) + _OVERHEAD)
+        return Found(None, bucket=bucket, stamp=stamp, size=len(name))
 
     def _map(self) -> mmap.mmap:
         return mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ)

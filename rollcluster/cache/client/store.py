@@ -9,25 +9,22 @@ from rollcluster.cache.client.codec import (
     MISSING,
     Id,
     Lifetime,
-    is_valid_key,
     to_data,
     to_expiry,
     to_id,
     to_key,
     to_value,
 )
-from rollcluster.cache.client.listeners import Callback
+from rollcluster.cache.client.listeners import Callback, Listener, listeners
 from rollcluster.cache.client.locks import awith_lock, new_claim, still_computing, with_lock
 from rollcluster.cache.client.process import process_cache
-from rollcluster.cache.client.reader import Found, found_once
+from rollcluster.cache.client.reader import Found
 from rollcluster.errors import CacheValueError
 from rollcluster.wire import cache as wire
-from rollcluster.wire.cache import Entry, Key, cost, entry_of, value_of
+from rollcluster.wire.cache import Entry, Key, entry_of, value_of
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Callback)
-
-_NOTHING = found_once(None, 0)
 
 
 class Store:
@@ -39,8 +36,6 @@ class Store:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._hot = process_cache.hot
-        self._held = self._hot.stores[name]
 
     def __repr__(self) -> str:
         return f"cache_sync.store({self.name!r})"
@@ -48,22 +43,21 @@ class Store:
     def get(self, id: Id, default: Any = None) -> Any:
         """Return a copy of the value, never older than a write that has returned."""
         key = _key_to_read(id)
-        return to_data(self._find(key).live_value(), key, default)
+        return to_data(process_cache.find(self.name, key).live_value(), key, default)
 
     def save(self, id: Id, data: T, ttl: Lifetime = None) -> T:
         """Store a copy of `data` for every worker, and return `data`."""
-        key, entry = to_key(id), _entry(data, ttl)
-        process_cache.link.write(wire.SaveBroadcast(self.name, key, entry), cost(key, entry))
+        process_cache.link.ask(wire.SaveBroadcast(self.name, to_key(id), _entry(data, ttl)))
         return data
 
     def delete(self, id: Id) -> None:
         """Remove the entry, if there is one."""
-        process_cache.link.write(wire.DeleteBroadcast(self.name, to_key(id)), 0)
+        process_cache.link.ask(wire.DeleteBroadcast(self.name, to_key(id)))
 
     def add(self, id: Id, data: Any, ttl: Lifetime = None) -> bool:
         """Atomically store `data` unless the id is taken, and say whether it was stored."""
         key, entry = to_key(id), _entry(data, ttl)
-        old = _live(self._find(key))
+        old = _live(process_cache.find(self.name, key))
         if to_data(value_of(old), key) is not MISSING:
             return False
         return bool(process_cache.link.ask(wire.Swap(self.name, key, old, entry)))
@@ -81,12 +75,12 @@ class Store:
         `fn` gets `default` if there is no entry, and runs again if another writer came first.
         The entry keeps its lifetime unless `ttl` is given.
         """
-        link, update = process_cache.link, _Update(self.name, id, default, ttl)
+        update = _Update(self.name, id, default, ttl)
 
         def compare_and_swap() -> T:
             while True:
-                result = fn(update.start_from(self._find(update.key)))
-                if link.ask(update.swap_for(result)):
+                result = fn(update.start_from(process_cache.find(self.name, update.key)))
+                if process_cache.link.ask(update.swap_for(result)):
                     return result
 
         # Rivals take turns, or a slow one could be beaten for ever. A plain save can still win.
@@ -103,8 +97,7 @@ class Store:
 
     def ttl(self, id: Id) -> float | None:
         """The seconds that the entry has left: `math.inf` with no lifetime, None with no entry."""
-        key = _key_to_read(id)
-        return _time_left(self._peek(key) or self._fetch(key))
+        return _time_left(process_cache.find(self.name, _key_to_read(id), with_value=False))
 
     def clear(self) -> None:
         """Remove all entries of this store."""
@@ -112,13 +105,13 @@ class Store:
 
     def items(self) -> list[tuple[Id, Any]]:
         """All ids, with copies of their values."""
-        entries = process_cache.link.entries(self.name, with_values=True)
+        entries = process_cache.entries(self.name, with_values=True)
         loaded = [(to_id(key), to_data(value, key)) for key, value in entries.items()]
         return [item for item in loaded if item[1] is not MISSING]
 
     def keys(self) -> list[Id]:
         """All ids."""
-        return list(map(to_id, process_cache.keys(self.name)))
+        return list(map(to_id, process_cache.entries(self.name, with_values=False)))
 
     def __len__(self) -> int:
         count: int | None = process_cache.link.ask(wire.Count(self.name))
@@ -143,7 +136,7 @@ class Store:
         """
 
         def register(callback: C) -> C:
-            process_cache.listen(self.name, callback, existing)
+            listeners.add(Listener(self.name, callback, existing))
             return callback
 
         return register if listener is None else register(listener)
@@ -151,22 +144,21 @@ class Store:
     async def aget(self, id: Id, default: Any = None) -> Any:
         """Like `get`, but it waits on the event loop."""
         key = _key_to_read(id)
-        return to_data((await self._afind(key)).live_value(), key, default)
+        return to_data((await process_cache.afind(self.name, key)).live_value(), key, default)
 
     async def asave(self, id: Id, data: T, ttl: Lifetime = None) -> T:
         """Like `save`, but it waits on the event loop."""
-        key, entry = to_key(id), _entry(data, ttl)
-        await process_cache.link.awrite(wire.SaveBroadcast(self.name, key, entry), cost(key, entry))
+        await process_cache.link.aask(wire.SaveBroadcast(self.name, to_key(id), _entry(data, ttl)))
         return data
 
     async def adelete(self, id: Id) -> None:
         """Like `delete`, but it waits on the event loop."""
-        await process_cache.link.awrite(wire.DeleteBroadcast(self.name, to_key(id)), 0)
+        await process_cache.link.aask(wire.DeleteBroadcast(self.name, to_key(id)))
 
     async def aadd(self, id: Id, data: Any, ttl: Lifetime = None) -> bool:
         """Like `add`, but it waits on the event loop."""
         key, entry = to_key(id), _entry(data, ttl)
-        old = _live(await self._afind(key))
+        old = _live(await process_cache.afind(self.name, key))
         if to_data(value_of(old), key) is not MISSING:
             return False
         return bool(await process_cache.link.aask(wire.Swap(self.name, key, old, entry)))
@@ -180,13 +172,13 @@ class Store:
         self, id: Id, fn: Callable[[Any], T], default: Any = None, ttl: Lifetime = None
     ) -> T:
         """Like `update`, but it waits on the event loop, and `fn` runs in a thread."""
-        link, update = process_cache.link, _Update(self.name, id, default, ttl)
+        update = _Update(self.name, id, default, ttl)
 
         async def compare_and_swap() -> T:
             while True:
-                data = update.start_from(await self._afind(update.key))
+                data = update.start_from(await process_cache.afind(self.name, update.key))
                 result = await process_cache.run_in_thread(fn, data)
-                if await link.aask(update.swap_for(result)):
+                if await process_cache.link.aask(update.swap_for(result)):
                     return result
 
         return await awith_lock(update.claim, compare_and_swap)
@@ -204,38 +196,11 @@ class Store:
 
     async def attl(self, id: Id) -> float | None:
         """Like `ttl`, but it waits on the event loop."""
-        key = _key_to_read(id)
-        return _time_left(self._peek(key) or await self._afetch(key))
+        return _time_left(await process_cache.afind(self.name, _key_to_read(id), with_value=False))
 
     async def aclear(self) -> None:
         """Like `clear`, but it waits on the event loop."""
         await process_cache.link.aask(wire.Clear(self.name))
-
-    def _find(self, key: Key) -> Found:
-        return self._read(key) or self._fetch(key)
-
-    async def _afind(self, key: Key) -> Found:
-        return self._read(key) or await self._afetch(key)
-
-    def _read(self, key: Key) -> Found | None:
-        found = self._held.get(key, _NOTHING)
-        is_current = found.stamps[found.bucket] == found.stamp
-        return found if is_current else self._hot.read(self.name, key, found.size)
-
-    def _peek(self, key: Key) -> Found | None:
-        """It does not copy the value."""
-        reader = self._hot.reader
-        return reader.read(self.name, key, with_value=False) if reader else None
-
-    def _fetch(self, key: Key) -> Found:
-        if not is_valid_key(key):
-            return _NOTHING
-        return found_once(*process_cache.link.ask(wire.Get(self.name, key)))
-
-    async def _afetch(self, key: Key) -> Found:
-        if not is_valid_key(key):
-            return _NOTHING
-        return found_once(*await process_cache.link.aask(wire.Get(self.name, key)))
 
     def _incr(self, id: Id, by: int, ttl: Lifetime) -> wire.Incr:
         if type(by) is not int or by not in wire.INT_RANGE:
@@ -248,7 +213,7 @@ class _Update:
 
     def __init__(self, store: str, id: Id, default: Any, ttl: Lifetime) -> None:
         self.key = to_key(id)
-        self._timeout = process_cache.link.timeout
+        self._timeout = process_cache.timeout
         self.claim = new_claim(f"{to_id(self.key)!r} in store {store!r}", self._timeout)
         # The swap keeps an update atomic, so a holder that hangs may lose the lock. At 0.4, those
         # who wait behind two such holders still get their turn in time.

@@ -40,18 +40,17 @@ class Inbox(Watcher):
         self.reset_after_fork()
 
     def reset_after_fork(self) -> None:
+        self.waiters: set[Callable[[], object]] = set()
         self._lock = threading.RLock()
         self._queue: deque[tuple[wire.Published, int]] = deque()  # with the gap before each
         self._backlog = 0
         self._dropped = 0  # before the first in the queue
         self._gap = 0  # before the next to come
-        self._waiters: list[Callable[[], object]] = []
 
     def note_gap(self) -> None:
         self._gap = 1
 
-    def hear(self, event: wire.Changed | wire.Published) -> None:
-        assert isinstance(event, wire.Published)
+    def hear(self, event: wire.Published) -> None:
         with self._lock:
             self._queue.append((event, event.missed + self._gap))
             self._gap = 0
@@ -65,7 +64,7 @@ class Inbox(Watcher):
         while True:
             with self._lock:
                 if not self._queue:
-                    self._waiters.append(wake)
+                    self.waiters.add(wake)
                     return None
                 event = self._pop()
                 missed, self._dropped = self._dropped - 1, 0
@@ -73,10 +72,6 @@ class Inbox(Watcher):
                 return TopicMessage(event.topic, data, event.pid, missed)
             with self._lock:
                 self._dropped += missed + 1
-
-    def forget(self, wake: Callable[[], object]) -> None:
-        with self._lock, suppress(ValueError):
-            self._waiters.remove(wake)
 
     def close(self) -> None:
         self.is_closed = True
@@ -89,27 +84,10 @@ class Inbox(Watcher):
         return event
 
     def _wake(self) -> None:
-        with self._lock:
-            waiters, self._waiters = self._waiters, []
-        for wake in waiters:
+        for wake in list(self.waiters):
+            self.waiters.discard(wake)
             with suppress(RuntimeError):  # its loop has closed
                 wake()
-
-
-class Relayer(Watcher):
-    """Follows a topic once for many inboxes, which hear it beside their own."""
-
-    def __init__(self, topic: str) -> None:
-        super().__init__(wire.Source(topic, is_topic=True))
-        self.inboxes: set[Inbox] = set()
-
-    def note_gap(self) -> None:
-        for inbox in list(self.inboxes):
-            inbox.note_gap()
-
-    def hear(self, event: wire.Changed | wire.Published) -> None:
-        for inbox in list(self.inboxes):
-            inbox.hear(event)
 
 
 class Subscription:
@@ -125,42 +103,35 @@ class Subscription:
         """The next message. None if `timeout` seconds pass first, or the subscription is closed."""
         inbox = self._inbox
         woken: queue.SimpleQueue[None] = queue.SimpleQueue()  # by this name, which gevent patches
-        if not inbox.is_closed and not process_cache.is_watching(inbox):  # in a forked child
+        wake = functools.partial(woken.put, None)
+        if inbox.is_dormant:  # in a forked child
             process_cache.watch(inbox)
         deadline = None if timeout is None else time.monotonic() + timeout
-
-        def wake() -> None:
-            woken.put(None)
-
         try:
             while not (message := inbox.take(wake)) and not inbox.is_closed:
                 woken.get(timeout=deadline and max(deadline - time.monotonic(), 0))
+            return message or inbox.take(wake)  # one may have come just before the close
         except queue.Empty:
             return None
         finally:
-            inbox.forget(wake)
-        return message
+            inbox.waiters.discard(wake)
 
     async def aget(self, timeout: float | None = None) -> TopicMessage | None:
         """Like `get`, but it waits on the event loop."""
-        if timeout is not None:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    return await self.aget()
-            return None
-        inbox, loop = self._inbox, asyncio.get_running_loop()
-        if not inbox.is_closed and not process_cache.is_watching(inbox):
+        inbox, woken = self._inbox, asyncio.Event()
+        wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
+        if inbox.is_dormant:
             await process_cache.awatch(inbox)
-        while True:
-            woken = loop.create_future()
-            wake = functools.partial(loop.call_soon_threadsafe, _finish, woken)
-            if (message := inbox.take(wake)) or inbox.is_closed:
-                return message
-            try:
-                await woken
-            except asyncio.CancelledError:
-                inbox.forget(wake)
-                raise
+        try:
+            async with asyncio.timeout(timeout):
+                while not (message := inbox.take(wake)) and not inbox.is_closed:
+                    await woken.wait()
+                    woken.clear()
+            return message or inbox.take(wake)
+        except TimeoutError:
+            return None
+        finally:
+            inbox.waiters.discard(wake)
 
     def close(self) -> None:
         """Stop collecting messages. Loops over it end after those that have already come."""
@@ -214,11 +185,6 @@ async def asubscribe(topic: str) -> AsyncIterator[Subscription]:
     with Subscription(inbox) as subscription:
         await process_cache.awatch(inbox)
         yield subscription
-
-
-def _finish(future: asyncio.Future[None]) -> None:
-    if not future.done():
-        future.set_result(None)
 
 
 def _checked(topic: str) -> str:

@@ -2,6 +2,8 @@
 
 import itertools
 import threading
+from concurrent.futures import Future
+from typing import Any
 
 from rollcluster.wire import cache as wire
 
@@ -13,6 +15,8 @@ class Watcher:
 
     def __init__(self, source: wire.Source) -> None:
         self.request = wire.Watch(next(_tokens), source)
+        self.is_dormant = False  # then it hears nothing until it is watched again
+        self.has_begun = False
 
     def begin(self, begin: wire.Begin) -> None:
         """It hears all that follows."""
@@ -20,7 +24,7 @@ class Watcher:
     def note_gap(self) -> None:
         """Something may have been missed. Then it begins again."""
 
-    def hear(self, event: wire.Changed | wire.Published) -> None:
+    def hear(self, event: Any) -> None:
         raise NotImplementedError
 
     def reset_after_fork(self) -> None:
@@ -29,51 +33,62 @@ class Watcher:
 
 class Watchers:
     def __init__(self) -> None:
-        self.active: dict[int, Watcher] = {}
-        self._begun: dict[tuple[str, bool], dict[int, Watcher]] = {}
+        self.all: dict[int, Watcher] = {}  # by token
+        self._begun: dict[wire.Source, dict[int, Watcher]] = {}
         self._lock = threading.RLock()  # a finalizer may remove one at any point
 
-    def add(self, watcher: Watcher) -> None:
-        self.active[watcher.request.token] = watcher
+    def active(self) -> list[Watcher]:
+        return [watcher for watcher in list(self.all.values()) if not watcher.is_dormant]
+
+    def add(self, watcher: Watcher, is_dormant: bool = False) -> None:
+        watcher.is_dormant = is_dormant
+        self.all[watcher.request.token] = watcher
 
     def remove(self, watcher: Watcher) -> None:
         token, source = watcher.request.token, watcher.request.source
         with self._lock:
-            self.active.pop(token, None)
-            begun = self._begun.get((source.name, source.is_topic), {})
+            self.all.pop(token, None)
+            watcher.has_begun = watcher.is_dormant = False
+            begun = self._begun.get(source, {})
             if begun.pop(token, None) and not begun:
-                self._begun.pop((source.name, source.is_topic), None)
+                self._begun.pop(source, None)
 
-    def has_begun(self, watcher: Watcher) -> bool:
-        source = watcher.request.source
-        return watcher.request.token in self._begun.get((source.name, source.is_topic), {})
-
-    def reset_after_fork(self, keep: bool) -> None:
+    def reset_after_fork(self, make_dormant: bool) -> None:
         self._lock = threading.RLock()
-        if not keep:
-            self.active, self._begun = {}, {}
-
-    def note_gap(self) -> None:
-        for watcher in list(self.active.values()):
-            watcher.note_gap()
+        for watcher in list(self.all.values()):
+            watcher.reset_after_fork()
+            if make_dormant:
+                self.remove(watcher)
+                self.add(watcher, is_dormant=True)
 
     def tell(self, event: wire.Begin | wire.Changed | wire.Cleared | wire.Published) -> None:
-        if isinstance(event, wire.Cleared):
+        if isinstance(event, wire.Published):
+            self._pass_on(event, wire.Source(event.topic, is_topic=True))
+        elif isinstance(event, wire.Changed):
+            self._pass_on(event, wire.Source(event.store))
+        elif isinstance(event, wire.Cleared):
             for key in event.keys:
                 self.tell(wire.Changed(event.store, key, None, event.pid))
-            return
-        if isinstance(event, wire.Begin):
-            with self._lock:
-                if watcher := self.active.get(event.token):
-                    if self.has_begun(watcher):
-                        watcher.note_gap()
-                    source = watcher.request.source
-                    self._begun.setdefault((source.name, source.is_topic), {})[event.token] = (
-                        watcher
-                    )
-            if watcher:
-                watcher.begin(event)
-            return
-        place = (event.store, False) if isinstance(event, wire.Changed) else (event.topic, True)
-        for watcher in list(self._begun.get(place, {}).values()):
+        else:
+            self._begin(event)
+
+    def _pass_on(self, event: wire.Changed | wire.Published, source: wire.Source) -> None:
+        for watcher in list(self._begun.get(source, {}).values()):
             watcher.hear(event)
+
+    def _begin(self, begin: wire.Begin) -> None:
+        with self._lock:
+            if (watcher := self.all.get(begin.token)) is None:
+                return
+            if watcher.has_begun:
+                watcher.note_gap()
+            watcher.has_begun = True
+            self._begun.setdefault(watcher.request.source, {})[begin.token] = watcher
+        watcher.begin(begin)
+
+
+def running_future() -> Future[Any]:
+    """One that a waiter's cancellation leaves alone."""
+    future = Future[Any]()
+    future.set_running_or_notify_cancel()
+    return future
