@@ -19,7 +19,11 @@ def blocks(page, language):
 
 
 def test_the_readmes_example(site):
-    site.write("app.py", blocks("README.md", "python")[0])
+    run_readmes_example(site, "README.md")
+
+
+def run_readmes_example(site, readme):
+    site.write("app.py", blocks(readme, "python")[0])
     cluster = site.launch(sys.executable, "app.py", env={"ROLLCLUSTER_PORT": "0"})
     with cluster.connect() as connection:
         put(connection, "/items/a", [1])
@@ -48,6 +52,10 @@ def test_the_readmes_commands(site):
     "page", [page for page in PAGES[1:] if blocks(page, "python")], ids=lambda p: p.name
 )
 def test_a_pages_snippets_run_in_a_worker(site, page):
+    run_snippets(site, page)
+
+
+def run_snippets(site, page):
     site.write("rollcluster.toml", "".join(blocks(page, "toml")))
     at_import, in_a_handler = "", []
     for code in blocks(page, "python"):
@@ -70,7 +78,11 @@ def test_a_pages_snippets_run_in_a_worker(site, page):
 
 
 def test_the_settings_pages_file(site):
-    site.write("rollcluster.toml", blocks("docs/settings.md", "toml")[0])
+    run_settings_file(site, "docs/settings.md")
+
+
+def run_settings_file(site, page):
+    site.write("rollcluster.toml", blocks(page, "toml")[0])
     site.write(".env", "")
     cluster = site.run("wsgi", "--profile=production", workers=None)
     assert len(cluster.workers()) == 8

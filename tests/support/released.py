@@ -11,14 +11,19 @@ from tests.support.site import ROOT
 COMMITS = {"0.2.0": "853ed39"}
 
 
-def unpack(version, directory):
-    """With that directory on PYTHONPATH, it is the rollcluster that is installed."""
-    command = "git", "archive", COMMITS[version], "rollcluster"
-    archive = subprocess.run(command, cwd=ROOT, capture_output=True)
+def extract(version, directory, *paths):
+    archive = subprocess.run(
+        ["git", "archive", COMMITS[version], *paths], cwd=ROOT, capture_output=True
+    )
     if archive.returncode:
         pytest.skip(f"this copy lacks the commit of {version}")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
         tar.extractall(directory, filter="data")
+
+
+def unpack(version, directory):
+    """With that directory on PYTHONPATH, it is the rollcluster that is installed."""
+    extract(version, directory, "rollcluster")
     metadata = directory / f"rollcluster-{version}.dist-info/METADATA"
     metadata.parent.mkdir()
     metadata.write_text(f"Name: rollcluster\nVersion: {version}\n")
