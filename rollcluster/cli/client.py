@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import time
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
@@ -63,9 +64,11 @@ class Client:
         return answer
 
     def _connect(self, sock: socket.socket) -> None:
-        if self._pid and not os.path.exists(self.path):  # a restart may have changed its name
-            for record in discovery.search(lambda record: record["pid"] == self._pid):
-                self.path = record["socket"]
+        if self._pid and not os.path.exists(self.path):
+            # A cleaner of /tmp has removed it, or a restart has changed the cluster's name.
+            time.sleep(discovery.RESTORE_WAIT)
+            sockets = {record["pid"]: record["socket"] for record in discovery.running()}
+            self.path = sockets.get(self._pid, self.path)
         try:
             sock.connect(self.path)
         except OSError as error:

@@ -44,9 +44,10 @@ def summarize(status: Json, traffic: list[list[float]]) -> Json:
         for worker in web
         for request in worker["running"]
     ]
+    requests, errors = _rates(traffic)
     return {
-        "requests_per_second": _rate(traffic, column=1),
-        "errors_per_second": _rate(traffic, column=2),
+        "requests_per_second": requests,
+        "errors_per_second": errors,
         "latency": _percentiles(status["latency"]),
         "queue_wait": _percentiles(status["queue_wait"]),
         "threads": sum(worker["threads"] for worker in serving),
@@ -88,13 +89,15 @@ def _web_workers(status: Json) -> list[Json]:
     return [worker for worker in status["workers"] if worker["pool"] == "web"]
 
 
-def _rate(traffic: list[list[float]], column: int) -> float:
-    """Each sample is a time, then counters."""
+def _rates(traffic: list[list[float]]) -> tuple[float, float]:
+    """Of requests and of errors."""
     samples = traffic[-_RATE_SECONDS - 1 :]
     if len(samples) < 2:
-        return 0
-    first, last = samples[0], samples[-1]
-    return (last[column] - first[column]) / (last[0] - first[0])
+        return 0, 0
+    began, requests_before, errors_before, *_ = samples[0]
+    ended, requests, errors, *_ = samples[-1]
+    seconds = ended - began
+    return (requests - requests_before) / seconds, (errors - errors_before) / seconds
 
 
 def _percentiles(timings: Json) -> Json:

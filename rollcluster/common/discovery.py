@@ -7,7 +7,6 @@ import json
 import os
 import stat
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import TypedDict
 
@@ -15,7 +14,7 @@ from rollcluster.common.control_socket import is_listening
 from rollcluster.errors import ConfigError, NotRunning
 
 _DEFAULT_PREFIX = "/tmp/rollcluster-"
-_RESTORE_WAIT = 0.5  # two of a master's ticks
+RESTORE_WAIT = 0.5  # in which a master puts back what a cleaner of /tmp has removed
 
 
 class Record(TypedDict):
@@ -58,37 +57,32 @@ def as_typed(directory: str, pwd: str) -> str:
     return os.path.normpath(pwd) if is_same else directory
 
 
-def find(name: str | None = None) -> Record:
+def find(name: str | None = None, *, waits: bool = True) -> Record:
     """The cluster of that name, or else the one that was started in this directory."""
-    if name:
-        matches = search(lambda record: name in (record["name"], record["name"].partition("@")[0]))
-        wanted = f"named {name!r}"
-    else:
-        here = typed_directory()
-        matches = search(
-            lambda record: record["directory"] == here,
-            lambda record: _is_same(record["directory"], here),
-            lambda record: any(_is_same(earlier, here) for earlier in record["served"]),
-        )
-        wanted = f"started in {here}"
+    directory = "" if name else typed_directory()
+    matches = _matches(records := running(), name, directory)
+    if not matches and waits:
+        time.sleep(RESTORE_WAIT)
+        return find(name, waits=False)
     if len(matches) == 1:
         return matches[0]
-    problem = f"found {'several clusters' if matches else 'no cluster'} {wanted}"
-    if not (records := _running()):
-        raise NotRunning(f"{problem}, and none is running; start one with `rollcluster run`")
+    amount = "several clusters" if matches else "no cluster"
+    problem = f"{amount} named {name!r}" if name else f"{amount} started in {directory}"
+    if not records:
+        raise NotRunning(f"found {problem}, and none is running; start one with `rollcluster run`")
     listing = "".join(f"\n  {r['name']}  (pid {r['pid']}, in {r['directory']})" for r in records)
-    raise NotRunning(f"{problem}; name one of those running:{listing}")
+    raise NotRunning(f"found {problem}; name one of those running:{listing}")
 
 
-def search(*tests: Callable[[Record], bool]) -> list[Record]:
-    """The running clusters that pass the first test that any passes."""
-    for pause in 0, _RESTORE_WAIT:  # for a master to put back what a cleaner of /tmp has removed
-        time.sleep(pause)
-        records = _running()
-        for test in tests:
-            if matches := [record for record in records if test(record)]:
-                return matches
-    return []
+def _matches(records: list[Record], name: str | None, directory: str) -> list[Record]:
+    """The closest kind of match that there is."""
+    if name:
+        return [r for r in records if name in (r["name"], r["name"].partition("@")[0])]
+    return (
+        [r for r in records if r["directory"] == directory]
+        or [r for r in records if _is_same(r["directory"], directory)]
+        or [r for r in records if any(_is_same(old, directory) for old in r.get("served", ()))]
+    )
 
 
 def _is_same(one: str, other: str) -> bool:
@@ -98,7 +92,7 @@ def _is_same(one: str, other: str) -> bool:
         return False
 
 
-def _running() -> list[Record]:
+def running() -> list[Record]:
     paths = [os.path.join(each, name) for each in _homes() for name in sorted(os.listdir(each))]
     return [record for path in paths if path.endswith(".json") and (record := _read(path))]
 
