@@ -5,6 +5,7 @@ import itertools
 import logging
 import time
 from contextlib import suppress
+from copy import copy
 
 from rollcluster.common.background import spawn
 from rollcluster.control.model import HostRollback, RolloutStatus
@@ -16,8 +17,8 @@ from rollcluster.fleet.leases import FleetLease
 from rollcluster.fleet.membership import Membership
 from rollcluster.fleet.shared_cache import SharedCache
 from rollcluster.master.history import History, RolloutRecord
-from rollcluster.master.rollout.events import Failure
 from rollcluster.wire import hosts as wire
+from rollcluster.wire.messages import Failure
 
 log = logging.getLogger("rollcluster")
 
@@ -149,7 +150,7 @@ class FleetCommands:
                 elif id in stay:
                     outcome = "serves the earlier release already"
                 else:
-                    record.set_progress(number, len(hosts))
+                    record.status.done, record.status.total = number, len(hosts)
                     record.set_host(name, _PRESENT[kind])
                     record.note(f"waiting for {name}")
                     self._membership.beat_soon()
@@ -160,10 +161,10 @@ class FleetCommands:
                         failure = failure or Failure(f"{name}: {done.error}", done.traceback)
                 record.set_host(name, outcome)
                 record.note(f"{name}: {outcome}")
-            finished = RolloutRecord(record.describe())
+            finished = RolloutRecord(copy(record.status))
             finished.finish(failure)
             with suppress(CacheError):
-                await self._cache.put_own("rollout", wire.LastRollout(finished.describe(), {}))
+                await self._cache.put_own("rollout", wire.LastRollout(finished.status, {}))
         record.finish(failure)
 
     def _reason_to_stop(self, record: RolloutRecord, lease: FleetLease) -> str | None:
@@ -227,4 +228,4 @@ class FleetCommands:
         await asyncio.sleep(0)
         if failure := record.failure:
             return wire.Done(order.id, failure.reason, failure.traceback)
-        return wire.Done(order.id, generation=record.generation, release=record.describe().release)
+        return wire.Done(order.id, release=record.status.release)

@@ -4,34 +4,35 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, suppress
 
-from rollcluster.cache.server.sharing import SharedStores
+from rollcluster.cache.server.server import CacheServer
 from rollcluster.cache.state import CacheChange
 from rollcluster.fleet.connection import NETWORK_ERRORS
-from rollcluster.fleet.snapshots import LogLoader
+from rollcluster.fleet.snapshots import LogLoader, Values
 from rollcluster.fleet.state import SharedState
 from rollcluster.fleet.stream import FellBehind, Stream
 from rollcluster.wire import fleet_log as wire
-from rollcluster.wire.cache import Entry, Key, Value, value_of
+from rollcluster.wire.cache import Entry, Key, Published, Value
 
 log = logging.getLogger("rollcluster")
 
 _LOADING = "this host is still loading the shared stores"
-_SLICE = 500  # entries between turns of the loop
-_LONGEST_STEPS = 0.005
+_LONGEST_SLICE = 0.005  # of work between turns of the loop
 
 
 class Follower:
-    def __init__(self, stream: Stream, stores: SharedStores) -> None:
+    def __init__(self, stream: Stream, cache: CacheServer) -> None:
         self.state = SharedState(self._apply, wire.Summary())
         self.problem: str | None = _LOADING  # why it is not following
         self.progress = 0  # rises while a load gets on
         self.is_within_message = False  # then the state is halfway from one to the next
         self._stream = stream
-        self._stores = stores
+        self._cache = cache
+        self._stores = cache.stores
         self._identity: str | None = None  # of the stream in which the state's sequences count
+        self._local: set[str] = set()
         self._is_stalled = False
         self._changed = asyncio.Event()
 
@@ -41,7 +42,7 @@ class Follower:
             try:
                 await self._follow()
             except FellBehind:
-                self.load_anew()
+                self._load_anew()
             except NETWORK_ERRORS as error:
                 problem = f"JetStream is unavailable: {str(error) or 'no answer'}"
                 if problem != warned or not self.problem:
@@ -65,17 +66,25 @@ class Follower:
         identity, applied = self._identity, self.state.summary.sequence
         info = await self._stream.open()
         if identity and (info.identity != identity or info.last < applied):
-            self.load_anew()
+            self._load_anew()
         return info.last
 
-    def load_anew(self) -> None:
+    def check_local_stores(self) -> None:
+        """Load anew if one has become shared, since we have ignored the log's changes to it."""
+        local = {store for store in self._stores.state.stores if not self._stores.is_shared(store)}
+        if self._local - local:
+            self._load_anew()
+        self._local = local
+
+    def _load_anew(self) -> None:
         self._identity, self.problem = None, _LOADING
 
     async def changed(self) -> None:
         await self._changed.wait()
 
     def value(self, store: str, key: Key) -> Value | None:
-        return None if self._stores.options(store).local else value_of(self._stores.get(store, key))
+        entry = self._stores.table.get(store, key)
+        return entry.value if entry and self._stores.is_shared(store) else None
 
     async def _follow(self) -> None:
         # To read on we do not wait for the stream's leader, so that we are ready when it is.
@@ -94,13 +103,9 @@ class Follower:
                 self._announce()
 
     async def _take(self, logged: wire.LogEntry) -> None:
-        steps, rest_at = self.state.apply_in_steps(logged), time.monotonic() + _LONGEST_STEPS
-        self.is_within_message = True
+        steps, self.is_within_message = self.state.apply_in_steps(logged), True
         try:
-            for _ in steps:
-                if time.monotonic() > rest_at:
-                    await asyncio.sleep(0)
-                    rest_at = time.monotonic() + _LONGEST_STEPS
+            await _in_slices(steps)
         finally:
             for _ in steps:  # if cancelled, since reading goes on from the next message
                 pass
@@ -119,45 +124,39 @@ class Follower:
                 f"the stream {self._stream.name} has lost its start, as by a purge; "
                 "delete it, and the shared stores begin empty"
             )
-        # What is to go goes first, to make room. A kept entry is at no moment missing.
-        for store in self._stores.names():
-            for key in self._stores.keys(store):
-                if loader.values[store].get(key) is None:
-                    self._apply(wire.Put(store, key, None, 0), False)
-                await self._make_progress()
-        for store, items in loader.state.stores.items():
-            for key, item in items.items():
-                value = loader.values[store].pop(key)
-                await self._mend(wire.Put(store, key, value, 0, item.size, item.expires))
+        await _in_slices(self._mend(loader.state, loader.values))
         self.state = loader.state
         self.state.listener = self._apply
-        self._stores.mark_loaded()
-        self._stores.report_gap()
+        self._cache.mark_loaded()
 
-    async def _mend(self, put: wire.Put) -> None:
-        assert put.key is not None
-        if not _are_alike(self._stores.get(put.store, put.key), self._entry(put)):
-            self._apply(put, False)
-        await self._make_progress()
-
-    async def _make_progress(self) -> None:
-        self.progress += 1
-        if self.progress % _SLICE == 0:
-            await asyncio.sleep(0)
+    def _mend(self, state: SharedState, values: Values) -> Iterator[None]:
+        """What is to go goes first, to make room. A kept entry is at no moment missing."""
+        for store in list(self._stores.state.stores):
+            for key in self._stores.state.keys(store):
+                if values[store].get(key) is None:
+                    self._apply(wire.Put(store, key, None, 0), False)
+                self.progress += 1
+                yield
+        for store, items in state.stores.items():
+            for key, item in items.items():
+                put = wire.Put(store, key, values[store].pop(key), 0, expires=item.expires)
+                if not _are_alike(self._stores.table.get(store, key), self._entry(put)):
+                    self._apply(put, False)
+                self.progress += 1
+                yield
 
     def _apply(self, record: wire.Put | wire.Publication, is_eviction: bool) -> None:
         pid = record.pid or os.getpid()
         if isinstance(record, wire.Publication):
-            self._stores.deliver(record.topic, record.value, pid)
-        elif not self._stores.options(record.store).local:
-            self._stores.apply(
-                CacheChange(record.store, record.key, self._entry(record), pid), is_eviction
-            )
+            self._stores.relay.published(Published(record.topic, record.value, pid))
+        elif self._stores.is_shared(record.store):
+            entry = self._entry(record)
+            self._cache.impose(CacheChange(record.store, record.key, entry, pid, is_eviction))
 
     def _entry(self, put: wire.Put) -> Entry | None:
-        if put.value is None or put.expires is None:
-            return put.value
-        return put.value, put.expires - self._stream.clock_offset
+        if put.value is None:
+            return None
+        return Entry(put.value, put.expires - self._stream.clock_offset if put.expires else 0.0)
 
     def _announce(self) -> None:
         self.problem = None
@@ -165,9 +164,16 @@ class Follower:
         self._changed.clear()
 
 
+async def _in_slices(steps: Iterator[None]) -> None:
+    rest_at = time.monotonic() + _LONGEST_SLICE
+    for _ in steps:
+        if time.monotonic() > rest_at:
+            await asyncio.sleep(0)
+            rest_at = time.monotonic() + _LONGEST_SLICE
+
+
 def _are_alike(one: Entry | None, other: Entry | None) -> bool:
-    if isinstance(one, tuple) and isinstance(other, tuple):
-        (value, expires), (other_value, other_expires) = one, other
-        # Each expiry was converted with the estimate of the hubs' clock that held at the time.
-        return value == other_value and abs(expires - other_expires) < 0.1
-    return one == other
+    if one is None or other is None:
+        return one is other
+    # Each expiry was converted with the estimate of the hubs' clock that held at the time.
+    return one.value == other.value and abs(one.expires - other.expires) < 0.1

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from rollcluster.cache.server.sharing import SharedStores
+from rollcluster.cache.server.stores import Stores
 from rollcluster.fleet.connection import NETWORK_ERRORS
 from rollcluster.fleet.follower import Follower
 from rollcluster.fleet.state import DECLARATION_TERM, DISK_FACTOR
@@ -20,7 +20,7 @@ _ASK_AGAIN_AFTER = 5
 
 class HostLimits:
     def __init__(
-        self, own: Callable[[], Node], stream: Stream, stores: SharedStores, follower: Follower
+        self, own: Callable[[], Node], stream: Stream, stores: Stores, follower: Follower
     ) -> None:
         self._own = own
         self._stream = stream
@@ -28,21 +28,11 @@ class HostLimits:
         self._follower = follower
         self._run = secrets.token_hex(4)  # generations begin again with each master
         self._has_left = False
-        self._local: set[str] = set()
         self._ask_at = 0.0
-        stream.wanted_bytes = DISK_FACTOR * stores.max_size
+        stream.wanted_bytes = DISK_FACTOR * stores.state.limits.max_size
 
     def withdraw(self) -> None:
         self._has_left = True
-
-    def refresh_stores(self) -> None:
-        names, options = self._stores.names(), self._follower.state.options
-        local = {store for store in names if self._stores.options(store).local}
-        if self._local - local:  # we have ignored the log's changes to those
-            self._follower.load_anew()
-        self._local = local
-        for store in set(names) - local:
-            self._stores.show_limit(store, options[store].max_size if store in options else None)
 
     def declaration(self) -> wire.HostDeclaration | None:
         """What this host asks for, unless the log knows it already."""
@@ -50,13 +40,16 @@ class HostLimits:
         declare = wire.HostDeclaration(own.name, None, {})
         if not self._has_left:
             declare.takeover = f"{self._run} {own.generation}" if own.generation else ""
-            room = self._stores.room()
-            if own.generation or room >= state.size:  # a start that may yet fail removes nothing
+            room = self._stores.state.limits.max_size
+            for name, store in self._stores.state.stores.items():
+                options = self._stores.options(name)
+                if options.local:
+                    room -= 0 if options.evict else store.size
+                elif options.evict or options.max_size is not None:
+                    declare.options[name] = options
+            # A start that may yet fail removes nothing.
+            if own.generation or room >= state.limits.size:
                 declare.room = room
-            for store in self._stores.names():
-                options = self._stores.options(store)
-                if not options.local and (options.evict or options.max_size is not None):
-                    declare.options[store] = options
         known = state.summary.declarations.get(own.name)
         now = time.monotonic() + self._stream.clock_offset
         if known and known.declared == declare and now < known.time + DECLARATION_TERM / 3:
@@ -70,8 +63,8 @@ class HostLimits:
 
     async def _reserve(self, growth: int) -> wire.Reserved | None:
         """Entries are held to a share of what is reserved, so that the hubs never fill up."""
-        state, most = self._follower.state, self._stores.max_size
-        reserved, needed = state.summary.reserved or 0, state.size + growth + _MARGIN
+        state, most = self._follower.state, self._stores.state.limits.max_size
+        reserved, needed = state.summary.reserved or 0, state.limits.size + growth + _MARGIN
         if (max_bytes := self._stream.max_bytes) > 0:
             return wire.Reserved(max_bytes) if max_bytes != reserved else None
         if reserved >= DISK_FACTOR * min(needed, most) or time.monotonic() < self._ask_at:

@@ -85,16 +85,16 @@ class FleetMember:
     async def pause(self) -> None:
         """Before a restart's exec."""
         await self._say_goodbye()
-        await self._cache.close()
+        await self._cache.pause()
 
     def resume(self) -> None:
         self._membership.rejoin()
-        self._cache.resume()
+        self._cache.is_paused = False
 
     async def leave(self) -> None:
         await self._say_goodbye()
         self._cache.limits.withdraw()
-        await self._cache.close()
+        await self._cache.pause()
         for task in self._running:
             task.cancel()
         await asyncio.wait(self._running, timeout=2)

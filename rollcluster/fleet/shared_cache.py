@@ -16,7 +16,7 @@ from typing import TypeVar
 import msgspec
 
 from rollcluster.cache.server.server import CacheServer
-from rollcluster.cache.server.sharing import Write
+from rollcluster.cache.state import NotYet
 from rollcluster.common.background import wait_until
 from rollcluster.errors import CacheError, CacheFull, CacheUnavailable, CacheValueError
 from rollcluster.fleet.connection import NETWORK_ERRORS, NatsConnection
@@ -26,7 +26,16 @@ from rollcluster.fleet.state import CONFLICT
 from rollcluster.fleet.stream import Stream
 from rollcluster.wire import fleet_log as wire
 from rollcluster.wire.base import encode
-from rollcluster.wire.cache import INTERNAL, Key, Value, cost
+from rollcluster.wire.cache import (
+    INTERNAL,
+    Clear,
+    DeleteBroadcast,
+    Key,
+    PublishMessage,
+    SaveBroadcast,
+    Write,
+    cost,
+)
 from rollcluster.wire.fleet import Node
 
 T = TypeVar("T")
@@ -37,23 +46,20 @@ _OWN_STORE = "rollcluster.leases"  # as in format 1, whose leases must still cou
 
 @dataclass(slots=True)
 class QueuedWrite:
-    """Either a process's write, or a record of this master's whose outcome is awaited."""
+    """A record for the log, or a process's write, from which one is drafted for each batch."""
 
-    write: Write | None = None
+    reply: Callable[[object], None] = lambda _: None
     record: wire.Record | None = None
-    outcome: asyncio.Future[CacheError | bool] | None = None
+    write: Write | None = None
+    pid: int = 0
+    result: object = True  # for `reply`, if the record counts
     deadline: float = 0
     is_over: bool = False
 
-    def end(self, outcome: CacheError | bool) -> None:
-        if self.outcome and not self.outcome.cancelled():
-            self.outcome.set_result(outcome)
-        elif self.write and isinstance(outcome, CacheError):
-            self.write.fail(outcome)
-        elif self.write:
-            self.write.succeed()
-        self.is_over = True
-        self.write = self.record = None
+    def end(self, outcome: object) -> None:
+        if not self.is_over:
+            self.is_over, self.record = True, None
+            self.reply(outcome)
 
 
 class SharedCache:
@@ -64,18 +70,18 @@ class SharedCache:
         cache: CacheServer,
         own: Callable[[], Node],
     ) -> None:
-        self._stores = cache.share(self)
-        self.follower = Follower(stream, self._stores)
-        self.limits = HostLimits(own, stream, self._stores, self.follower)
+        cache.stores.fleet = self
+        self.follower = Follower(stream, cache)
+        self.limits = HostLimits(own, stream, cache.stores, self.follower)
+        self.is_paused = False  # then the writes of processes wait, as for the next master
+        self._stores = cache.stores
         self._connection = connection
         self._stream = stream
         self._id = secrets.token_hex(8)
         self._number = 0
-        self._open: list[QueuedWrite] = []  # all that may not be over
-        self._queue: list[QueuedWrite] = []  # those that wait for a batch
-        self._batch: list[QueuedWrite] = []
+        self._queue: list[QueuedWrite] = []  # with the batch that is under way
         self._is_queued = asyncio.Event()
-        self._failure = ""  # of the batch that is under way
+        self._failure = ""  # of that batch
 
     @property
     def problem(self) -> str | None:
@@ -86,11 +92,18 @@ class SharedCache:
             return self.follower.problem
         return "the log has no leader; check that most hubs run, and reach each other"
 
-    def write(self, write: Write) -> None:
-        self._enqueue(QueuedWrite(write))
+    def submit(
+        self, request: Write | PublishMessage, pid: int, reply: Callable[[object], None]
+    ) -> None:
+        if self.is_paused:
+            raise NotYet("the master to restart; try again")
+        if isinstance(request, PublishMessage):
+            self._enqueue(QueuedWrite(reply, wire.Publication(request.topic, request.value, pid)))
+        else:
+            self._enqueue(QueuedWrite(reply, write=request, pid=pid))
 
-    async def publish(self, topic: str, value: Value, pid: int) -> None:
-        await self.commit(wire.Publication(topic, value, pid))
+    def max_size_of(self, store: str) -> int | None:
+        return self.follower.state.limits.store(store).max_size
 
     def get_own(self, key: str, kind: type[T]) -> tuple[T | None, int]:
         """What the fleet keeps under that key for itself, and the version of that."""
@@ -105,44 +118,31 @@ class SharedCache:
 
     async def commit(self, record: wire.Record) -> bool:
         """Write a record, and say whether its condition held."""
-        outcome = asyncio.Future[CacheError | bool]()
-        self._enqueue(QueuedWrite(None, record, outcome))
-        if isinstance(held := await outcome, CacheError):
-            raise held
-        return held
+        outcomes = asyncio.Queue[object]()
+        self._enqueue(QueuedWrite(outcomes.put_nowait, record))
+        if isinstance(outcome := await outcomes.get(), CacheError):
+            raise outcome
+        return bool(outcome)
 
-    async def close(self) -> None:
-        """Answer each write that we have taken. Later ones wait, as for the next master."""
-        self._stores.hold(True)
-        await asyncio.sleep(0)  # for publications that are about to reach us
+    async def pause(self) -> None:
+        """Answer each write that we have taken."""
+        self.is_paused = True
         self._enqueue(QueuedWrite())  # for this host's limits
-        await wait_until(lambda: all(each.is_over for each in self._open), 2)
+        await wait_until(lambda: all(each.is_over for each in self._queue), 2)
         self._fail_overdue(math.inf)
-
-    def resume(self) -> None:
-        """Undo `close`."""
-        self._stores.hold(False)
 
     def tick(self) -> None:
         self._fail_overdue(time.monotonic())
-        self.limits.refresh_stores()
+        self.follower.check_local_stores()
         if not self._queue and not self.follower.problem and self.limits.declaration():
             self._enqueue(QueuedWrite())
-
-    def _fail_overdue(self, now: float) -> None:
-        self._open = [each for each in self._open if not each.is_over]
-        self._queue = [each for each in self._queue if not each.is_over]
-        for each in self._open:
-            if now > each.deadline:
-                cause = self.problem or self._failure or "NATS did not confirm it in time"
-                each.end(CacheUnavailable(f"a shared write may not have happened: {cause}"))
 
     async def send_batches(self) -> None:
         while True:
             await self._is_queued.wait()
-            growth = self._fill_batch()
-            if self._batch:
-                await self._send_batch(await self.limits.news(growth))
+            batch, growth = self._next_batch()
+            if batch:
+                await self._send(await self.limits.news(growth), batch)
             elif self._queue:
                 await asyncio.sleep(0.01)
             else:
@@ -150,71 +150,75 @@ class SharedCache:
 
     def _enqueue(self, queued: QueuedWrite) -> None:
         if not self._connection.is_up and self._connection.tried.is_set():
-            queued.end(
-                CacheUnavailable(f"this host cannot reach NATS ({self._connection.problem})")
-            )
+            queued.end(CacheUnavailable(f"this host cannot reach NATS ({self.problem})"))
             return
         queued.deadline = time.monotonic() + 0.9 * self._stores.timeout  # before the caller's
-        self._open.append(queued)
         self._queue.append(queued)
         self._is_queued.set()
 
-    def _fill_batch(self) -> int:
-        """Take what can go now from the queue, and return how many bytes it may add to stores."""
-        queue = [each for each in self._queue if not each.is_over]
-        self._queue, self._batch = [], []
+    def _fail_overdue(self, now: float) -> None:
+        for each in self._queue:
+            if now > each.deadline:
+                cause = self.problem or self._failure or "NATS did not confirm it in time"
+                each.end(CacheUnavailable(f"a shared write may not have happened: {cause}"))
+        self._queue = [each for each in self._queue if not each.is_over]
+
+    def _next_batch(self) -> tuple[list[QueuedWrite], int]:
+        """What can go now, and how many bytes it may add to the stores."""
+        self._queue = [each for each in self._queue if not each.is_over]
+        # Within a message, the state and the cache may disagree on an entry.
+        if self.follower.problem or self.follower.is_within_message:
+            return [], 0
         must_hold, most = self.follower.state.must_hold_writes, self._stream.max_size
-        room, growth, contended = min(BATCH_SIZE, most), 0, set[tuple[str, Key | None]]()
-        for each in queue:
-            write = each.write
-            place = (write.store, write.key) if write and write.is_conditional else None
-            # Within a message, the state and the cache may disagree on an entry.
-            is_early = self.follower.problem or self.follower.is_within_message
-            if room <= 0 or is_early or place in contended:
-                self._queue.append(each)
-            elif size := self._draft(each, most):
-                grows = _grows(each.record)
-                if (grows and must_hold) or (self._batch and size > room):
-                    self._queue.append(each)
-                    continue
-                self._batch.append(each)
+        batch: list[QueuedWrite] = []
+        room, growth, contended = min(BATCH_SIZE, most), 0, set[tuple[str, Key] | None]()
+        for each in self._queue:
+            if room <= 0:
+                break
+            if (place := _condition_of(each.write)) and place in contended:
+                continue
+            size, grows = self._draft(each, most), _grows(each.record)
+            if not each.is_over and not (grows and must_hold) and (size <= room or not batch):
+                batch.append(each)
+                contended.add(place)
                 room -= size
                 growth += size if grows else 0
-                if place:
-                    contended.add(place)
-        return growth
+        return batch, growth
 
-    def _draft(self, queued: QueuedWrite, most: int) -> int | None:
-        """Work out its record and return the size of that, or else end it."""
-        try:
-            if write := queued.write:
-                if (change := write.resolve()) is None:
-                    queued.end(True)
-                    return None
-                store, key, entry = change.store, change.key, change.entry
-                value, expires = entry if isinstance(entry, tuple) else (entry, None)
-                put = queued.record = wire.Put(store, key, value, change.pid)
-                if key is not None and entry is not None:
-                    put.size = cost(key, entry)
-                if expires is not None:
-                    put.expires = expires + self._stream.clock_offset
-                if write.is_conditional:
-                    put.expected = self.follower.state.version(store, key)
-            if (size := len(encode(queued.record))) > most:
-                raise CacheValueError(
+    def _draft(self, queued: QueuedWrite, most: int) -> int:
+        """Work out its record and return the size of that. This ends it if it needs none."""
+        if write := queued.write:
+            try:
+                queued.result, change = self._stores.state.resolve(
+                    write, queued.pid, time.monotonic()
+                )
+            except CacheError as error:
+                queued.result, change = error, None
+            if change is None:
+                queued.end(queued.result)
+                return 0
+            put = queued.record = wire.Put(change.store, change.key, None, change.pid)
+            if change.key is not None and (entry := change.entry):
+                put.value, put.size = entry.value, cost(change.key, entry.value)
+                put.expires = entry.expires + self._stream.clock_offset if entry.expires else None
+            if _condition_of(write):
+                put.expected = self.follower.state.version(put.store, put.key)
+        if (size := len(encode(queued.record))) > most:
+            queued.end(
+                CacheValueError(
                     f"a shared value may have about {most} bytes, not {size}; "
                     "split it, use a local store, or raise max_payload in NATS"
                 )
-        except CacheError as error:
-            queued.end(error)
-            return None
+            )
         return size
 
-    async def _send_batch(self, limits: list[wire.Record | None]) -> None:
+    async def _send(self, news: list[wire.Record | None], batch: list[QueuedWrite]) -> None:
         """Send it until its receipt is in the state, or all in it are overdue."""
         self._number += 1
-        while not self._receipt() and not all(each.is_over for each in self._batch):
-            records = limits + [each.record for each in self._batch]
+        while not (receipt := self._receipt()):
+            if all(each.is_over for each in batch):
+                return
+            records = news + [each.record for each in batch]
             try:
                 await self._stream.append(wire.RecordBatch(self._id, self._number, records))
                 self._failure, send_again_at = "", time.monotonic() + 1
@@ -223,21 +227,23 @@ class SharedCache:
             except NETWORK_ERRORS as error:
                 self._failure = str(error)
                 await asyncio.sleep(0.05)
-        receipt, conflicts = self._receipt(), []
-        for position, each in enumerate(self._batch, len(limits)):
-            if receipt and not each.is_over:
-                refusal = receipt.refusals.get(position)
-                if refusal != CONFLICT:
-                    each.end(CacheFull(refusal) if refusal else True)
-                elif each.write:
-                    conflicts.append(each)
-                else:
-                    each.end(False)
-        self._queue[:0] = conflicts
+        for position, each in enumerate(batch, len(news)):
+            refusal = receipt.refusals.get(position)
+            if refusal != CONFLICT:
+                each.end(CacheFull(refusal) if refusal else each.result)
+            elif not each.write:  # a process's write stays in the queue, to be drafted again
+                each.end(False)
 
     def _receipt(self) -> wire.Receipt | None:
         receipt = self.follower.state.summary.receipts.get(self._id)
         return receipt if receipt and receipt.number == self._number else None
+
+
+def _condition_of(write: Write | None) -> tuple[str, Key] | None:
+    """The entry that its outcome depends on, if any."""
+    if write is None or isinstance(write, SaveBroadcast | DeleteBroadcast | Clear):
+        return None
+    return write.store, write.key
 
 
 def _grows(record: wire.Record | None) -> bool:

@@ -14,6 +14,8 @@ from rollcluster.fleet.state import SharedState
 from rollcluster.wire import fleet_log as wire
 from rollcluster.wire.cache import Key, Value
 
+Values = defaultdict[str, dict[Key, Value | None]]  # by store
+
 
 def snapshot_messages(
     state: SharedState, value_of: Callable[[str, Key], Value | None], part_size: int
@@ -38,7 +40,7 @@ class LogLoader:
     """Takes a log's messages in order, from its first."""
 
     def __init__(self, first: int) -> None:
-        self.values: defaultdict[str, dict[Key, Value | None]] = defaultdict(dict)
+        self.values: Values = defaultdict(dict)
         self.state = SharedState(self._note, wire.Summary()) if first <= 1 else None
         self._first = first
         self._early: list[wire.LogEntry] = []

@@ -7,10 +7,11 @@ values. Changing a rule changes what a stored log means, and so needs a new form
 
 import heapq
 import itertools
-import math
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Generator, Iterator
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
 
+from rollcluster.cache.limits import CacheLimits, StoreUsage
+from rollcluster.errors import CacheFull
 from rollcluster.wire import fleet_log as wire
 from rollcluster.wire.cache import INTERNAL, Key, Options, cost
 
@@ -19,7 +20,7 @@ DECLARATION_TERM = 180
 DISK_FACTOR = 6  # the log, at its longest, for each byte of entries
 _RECEIPT_TERM = 3600
 _SLACK = 8 * 2**20
-_NO_OPTIONS = Options()
+_UNLIMITED = 2**63
 
 Listener = Callable[[wire.Put | wire.Publication, bool], None]  # and whether it is an eviction
 
@@ -29,8 +30,9 @@ class SharedState:
         self.listener = listener
         self.summary = summary
         self.stores: defaultdict[str, OrderedDict[Key, wire.Item]] = defaultdict(OrderedDict)
-        self.size = 0
-        self._sizes: Counter[str] = Counter()
+        self.options: dict[str, Options] = {}
+        self.limits = CacheLimits(_UNLIMITED)
+        self.limits.name = "the shared stores"
         self._expiries: list[tuple[float, int, str, Key]] = []  # a heap, with outdated ones too
         self._ties = itertools.count()
         self._old_versions: dict[tuple[str, Key | None], int] = {}
@@ -64,90 +66,65 @@ class SharedState:
             receipt = wire.Receipt(message.number, {}, now)
             yield from self._expire(now)
             for position, record in enumerate(message.records):
-                if record and (refusal := (yield from self._decide(record, now))):
-                    receipt.refusals[position] = refusal
+                if isinstance(record, wire.Put) and not self._holds(record):
+                    receipt.refusals[position] = CONFLICT
+                    continue
+                try:
+                    yield from self._decide(record, now)
+                except CacheFull as error:
+                    receipt.refusals[position] = str(error)
             self.summary.receipts[message.writer] = receipt
         elif isinstance(message, wire.OldRecord) and not receipts:
             yield from self._apply_old(message)
 
     def add(self, store: str, item: wire.Item) -> None:
         self.stores[store][item.key] = item
-        self._sizes[store] += item.size
-        self.size += item.size
+        self.limits.add(self.limits.store(store), 1, item.size)
         self._schedule(store, item)
 
-    def _decide(self, record: wire.Record, now: float) -> Generator[None, None, str | None]:
-        summary = self.summary
+    def _holds(self, put: wire.Put) -> bool:
+        return put.expected in (None, self.version(put.store, put.key))
+
+    def _decide(self, record: wire.Record | None, now: float) -> Iterator[None]:
         match record:
             case wire.Put():
-                if record.expected not in (None, self.version(record.store, record.key)):
-                    return CONFLICT
-                return (yield from self._put(record))
+                yield from self._put(record)
             case wire.Publication():
                 self.listener(record, False)
             case wire.HostDeclaration():
                 yield from self._declare(record, now)
             case wire.Reserved():
-                summary.reserved = record.size
+                self.summary.reserved = record.size
                 self._compute_limits()
             case wire.Purged():
-                summary.purged = max(summary.purged, record.size)
+                self.summary.purged = max(self.summary.purged, record.size)
                 self._old_versions.clear()
-        return None
 
-    def _put(self, put: wire.Put) -> Generator[None, None, str | None]:
-        store, key = put.store, put.key
+    def _put(self, put: wire.Put) -> Iterator[None]:
+        store, key, usage = put.store, put.key, self.limits.store(put.store)
         cleared: dict[Key, wire.Item] = {}
         if key is None:
-            self.size -= self._sizes.pop(store, 0)
+            self.limits.add(usage, -usage.count, -usage.size)
             cleared = self.stores.pop(store, cleared)
         elif put.value is None:
             self._forget(store, key)
         else:
+            old = self.stores[store].get(key)
             is_limited = not store.startswith(INTERNAL)  # a full cache must not cost a lease
-            if is_limited and (refusal := self._refusal(store, key, put.size)):
-                return refusal
+            if is_limited:
+                self.limits.check(usage, put.size, old.size if old else 0)
             self._forget(store, key)
             if is_limited:
-                yield from self._evict(store, put.size, put.pid)
+                yield from self._evict(usage, put.size, put.pid)
             self.add(store, wire.Item(key, self.summary.sequence, put.size, put.expires))
         self.listener(put, False)
         while cleared:  # freeing them takes time too
             cleared.popitem()
             yield
-        return None
 
-    def _refusal(self, store: str, key: Key, size: int) -> str | None:
-        old, options = self.stores[store].get(key), self.options.get(store, _NO_OPTIONS)
-        growth = size - old.size if old and not options.evict else size
-        kept = 0 if options.evict else self._sizes[store]
-        if growth > 0 and options.max_size is not None and kept + growth > options.max_size:
-            return (
-                f"{size} more bytes do not fit in store {store!r} ({self._sizes[store]} of "
-                f"{options.max_size} used); delete entries, raise its max_size, or let it evict"
-            )
-        if growth <= 0 or self.size + growth <= self.room:
-            return None
-        if self.size + growth - sum(self._sizes[name] for name in self._evicting) <= self.room:
-            return None
-        is_hub_full = self._room_on_hubs < self._room_on_hosts
-        remedy = "give the hubs more disk" if is_hub_full else "raise cache_max_size on every host"
-        return (
-            f"{size} more bytes do not fit in the shared stores ({self.size} of {self.room} used); "
-            f"delete entries, give them a ttl, or {remedy}"
-        )
-
-    def _evict(self, store: str, size: int, pid: int) -> Iterator[None]:
-        """Make room for `size` more bytes in that store, as far as eviction can."""
-        options = self.options.get(store, _NO_OPTIONS)
-        while options.evict and self._sizes[store] + size > (options.max_size or math.inf):
-            self._remove(store, next(iter(self.stores[store])), pid, is_eviction=True)
-            yield
-        while self.size + size > self.room and self._evicting:
-            largest = max(self._evicting, key=lambda name: self._sizes[name])
-            if not self.stores[largest]:
-                return
-            self._remove(largest, next(iter(self.stores[largest])), pid, is_eviction=True)
+    def _evict(self, store: StoreUsage | None, growth: int, pid: int) -> Iterator[None]:
+        while victim := self.limits.to_evict(store, growth):
+            self._remove(victim.name, next(iter(self.stores[victim.name])), pid, is_eviction=True)
             yield
 
     def _expire(self, now: float) -> Iterator[None]:
@@ -156,7 +133,7 @@ class SharedState:
             if (item := self.stores[store].get(key)) and item.expires == expires:
                 self._remove(store, key, 0, is_eviction=False)
             yield
-        if len(self._expiries) > self.size / 32 + 1000:  # then most are outdated
+        if len(self._expiries) > self.limits.size / 32 + 1000:  # then most are outdated
             outdated, self._expiries = self._expiries, []
             while outdated:
                 outdated.pop()
@@ -176,8 +153,7 @@ class SharedState:
 
     def _forget(self, store: str, key: Key) -> None:
         if item := self.stores[store].pop(key, None):
-            self._sizes[store] -= item.size
-            self.size -= item.size
+            self.limits.add(self.limits.store(store), -1, -item.size)
 
     def _declare(self, new: wire.HostDeclaration, now: float) -> Iterator[None]:
         summary, old = self.summary, self.summary.declarations.get(new.node)
@@ -194,24 +170,30 @@ class SharedState:
             id: each for id, each in summary.receipts.items() if now < each.time + _RECEIPT_TERM
         }
         self._compute_limits()
-        for store in self._evicting:
-            yield from self._evict(store, 0, 0)
+        for name, options in sorted(self.options.items()):
+            if options.evict:  # a max_size of 0 refuses writes, but evicts nothing
+                yield from self._evict(self.limits.store(name) if options.max_size else None, 0, 0)
 
     def _compute_limits(self) -> None:
         """A store's options are the latest takeover's, and all must fit on the smallest host."""
-        reserved = self.summary.reserved
+        limits, reserved, before = self.limits, self.summary.reserved, self.options
         ranked = sorted(self.summary.declarations.values(), key=lambda each: each.rank)
         hosts = [each.declared for each in ranked]
         self.options = {store: each for host in hosts for store, each in host.options.items()}
-        self._evicting = sorted(store for store, each in self.options.items() if each.evict)
-        self._room_on_hubs = math.inf if reserved is None else reserved // DISK_FACTOR
-        rooms = [host.room for host in hosts if host.room is not None]
-        self._room_on_hosts = min(rooms, default=math.inf)
-        self.room = min(self._room_on_hubs, self._room_on_hosts)
+        for store, options in (dict.fromkeys(before, Options()) | self.options).items():
+            limits.set_options(limits.store(store), options.max_size, options.evict)
+        self._room_on_hubs = _UNLIMITED if reserved is None else reserved // DISK_FACTOR
+        on_hosts = min((host.room for host in hosts if host.room is not None), default=_UNLIMITED)
+        limits.max_size = min(self._room_on_hubs, on_hosts)
+        is_hub_full = self._room_on_hubs < on_hosts
+        limits.remedy = (
+            "give the hubs more disk" if is_hub_full else "raise cache_max_size on every host"
+        )
 
     def _is_longer_than(self, copies: int, slacks: int) -> bool:
         slack = min(_SLACK, self._room_on_hubs / 2)
-        return self.summary.written - self.summary.purged > copies * self.size + slacks * slack
+        length = self.summary.written - self.summary.purged
+        return length > copies * self.limits.size + slacks * slack
 
     def _apply_old(self, old: wire.OldRecord) -> Iterator[None]:
         versions, store, key, value = self._old_versions, old.store, old.key, old.value

@@ -19,9 +19,16 @@ INTERNAL = "rollcluster."  # begins the names of our own stores
 if TYPE_CHECKING:
     Key = str | int | bytes  # bytes stand for a UUID
     Value = str | int | bytes  # bytes are a pickle, which the master never opens
-    Entry = Value | tuple[Value, float]  # with its expiry on the monotonic clock
-else:  # msgspec has no union of str and bytes; see `restored`
-    Key = Value = Entry = Any
+else:  # msgspec has no union of str and bytes
+    Key = Value = Any
+
+
+class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    value: Value
+    expires: float = 0.0  # on the monotonic clock; 0 if it has no lifetime
+
+    def has_expired(self, now: float) -> bool:
+        return 0 < self.expires <= now
 
 
 class Options(msgspec.Struct, frozen=True, array_like=True):
@@ -32,40 +39,32 @@ class Options(msgspec.Struct, frozen=True, array_like=True):
     local: bool = False
 
 
-def restored(decoded: Any) -> Any:
-    """An entry as it was sent, since tuples decode as lists."""
-    return tuple(decoded) if type(decoded) is list else decoded
-
-
-def value_of(entry: Entry | None) -> Value | None:
-    return entry[0] if isinstance(entry, tuple) else entry
-
-
-def cost(key: Key, entry: Entry) -> int:
+def cost(key: Key, value: Value | Entry) -> int:
     """The bytes that an entry counts for."""
-    value = entry[0] if isinstance(entry, tuple) else entry
+    value = value.value if type(value) is Entry else value
     if isinstance(key, str) and not key.isascii():  # a value that is text is always ASCII
         key = key.encode()
     return (
         ENTRY_OVERHEAD
         + (8 if isinstance(key, int) else len(key))
-        + (8 if isinstance(value, int) else len(value))
+        + (len(value) if isinstance(value, (bytes, str)) else 8)
     )
 
 
+def value_of(entry: Entry | None) -> Value | None:
+    return entry.value if entry else None
+
+
 def live(entry: Entry | None, now: float) -> Value | None:
-    if isinstance(entry, tuple):
-        return entry[0] if entry[1] > now else None
-    return entry
+    return entry.value if entry and not entry.has_expired(now) else None
 
 
 def entry_of(value: Value, expires: float | None) -> Entry:
-    return (value, expires) if expires else value
+    return Entry(value, expires or 0.0)
 
 
 def parts_of(entry: Entry) -> tuple[Value, float]:
-    """The value and its expiry, which is 0 if it has none."""
-    return entry if isinstance(entry, tuple) else (entry, 0.0)
+    return entry.value, entry.expires
 
 
 # To the master, through the one queue that all writers share. The kernel's order is the cache's.
@@ -77,9 +76,6 @@ class SaveBroadcast(Message, tag="saveBroadcast"):
     store: str
     key: Key
     entry: Entry
-
-    def __post_init__(self) -> None:
-        self.entry = restored(self.entry)
 
 
 @final
@@ -96,9 +92,6 @@ class Swap(Message):
     key: Key
     expected: Entry | None
     entry: Entry
-
-    def __post_init__(self) -> None:
-        self.expected, self.entry = restored(self.expected), restored(self.entry)
 
 
 @final
@@ -259,7 +252,7 @@ class Welcome(Message):
 
     writer: int
     master: int
-    owner: int = 0  # the lifeline's id
+    owner: int = 0  # the lifeline's id, if one comes with this
 
 
 class Answer(Message):

@@ -67,8 +67,7 @@ class Done(Message):
     id: int
     error: str | None = None
     traceback: str = ""
-    generation: int = 0  # that a rollout has brought
-    release: Identity | None = None
+    release: Identity | None = None  # that a rollout has brought
 
 
 class LastRollout(msgspec.Struct):

@@ -13,10 +13,9 @@ import psutil
 import pytest
 
 from rollcluster.cache.server import file
-from rollcluster.cache.server.stores import Stores
+from rollcluster.cache.server.stores import Stores, StoresState
 from rollcluster.cache.state import CacheChange
 from rollcluster.errors import ConfigError
-from rollcluster.settings import Settings
 from rollcluster.wire import cache as wire
 from tests.support.site import RemoteError, until
 
@@ -70,19 +69,19 @@ def test_a_full_disk_refuses_saves_and_loses_none_that_it_took(site):
 
 
 def opened(path, max_size=2**20):
-    stores = Stores.create(Settings(cache_max_size=max_size))
+    stores = Stores(StoresState(max_size))
     stores.load_file(str(path))
     return stores
 
 
 def contents(stores):
-    return {key: stores.state.get("s", key) for key in stores.state.keys("s")}
+    return dict(stores.state.entries("s"))
 
 
 def change_at_random(stores, dice):
     for _ in range(5):
-        value = dice.choice([None, dice.randbytes(30), dice.randrange(99)])
-        stores.state.impose(CacheChange("s", dice.randrange(20), value))
+        entry = dice.choice([None, wire.Entry(dice.randbytes(30)), wire.Entry(dice.randrange(99))])
+        stores.state.impose(CacheChange("s", dice.randrange(20), entry))
     stores.file.tick()
     return contents(stores)
 
@@ -121,7 +120,7 @@ def test_changes_during_a_compaction_are_kept_and_a_smaller_cache_leaves_entries
         stores = opened(path, 2**30)
         first = path.stat().st_ino
         for number in [*range(30)] * 4:
-            stores.state.impose(CacheChange("s", number, dice.randbytes(100_000)))
+            stores.state.impose(CacheChange("s", number, wire.Entry(dice.randbytes(100_000))))
         while path.stat().st_ino == first:
             expected = change_at_random(stores, dice)
             await asyncio.sleep(0)
@@ -129,7 +128,7 @@ def test_changes_during_a_compaction_are_kept_and_a_smaller_cache_leaves_entries
         for max_size in 2**30, 500_000:
             stores = opened(path, max_size)
             assert contents(stores).items() <= expected.items()
-            assert contents(stores) == expected or 400_000 < stores.state.size <= max_size
+            assert contents(stores) == expected or 400_000 < stores.state.limits.size <= max_size
             kept = contents(stores)
             stores.close_file()
         stores = opened(path, 2**30)
@@ -148,7 +147,7 @@ def test_a_file_that_is_lost_is_noticed_and_written_again(tmp_path, caplog, monk
     async def wait_for_log(stores, text):
         async with asyncio.timeout(30):
             while text not in caplog.text:
-                stores.state.decide(wire.SaveBroadcast("s", "still taken", 1), 0, 0)
+                stores.state.decide(wire.SaveBroadcast("s", "still taken", wire.Entry(1)), 0, 0)
                 change_at_random(stores, dice)
                 await asyncio.sleep(0.001)
 

@@ -11,16 +11,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollcluster.cache import listing, memory
+from rollcluster.cache import memory
 from rollcluster.cache.client import reader as reading
 from rollcluster.cache.client.private_table import PrivateTable
-from rollcluster.cache.server import arena
+from rollcluster.cache.server import arena, listing
 from rollcluster.cache.server.options import Declarations
 from rollcluster.cache.server.table import SharedTable, TableState
 from rollcluster.cache.state import CacheChange, CacheState, NotYet
 from rollcluster.errors import CacheError
 from rollcluster.wire import cache as wire
-from rollcluster.wire.cache import Options
+from rollcluster.wire.cache import Entry, Options
 
 
 class Rig:
@@ -28,6 +28,7 @@ class Rig:
 
     def __init__(self, max_size):
         self.model = {"plain": {}, "evicting": {}}
+        self.listing = None
         self.table = SharedTable.create(max_size)
         self.state = CacheState(self.table, self, max_size, 0)
         self.files = [FileIO(fd, "r+") for fd in (self.table.versions_fd, self.table.data_fd)]
@@ -40,13 +41,12 @@ class Rig:
         for file in self.files:
             file.close()
 
-    def observes(self, store):
-        return True
-
     def admit(self, size):
         pass
 
     def changed(self, change):
+        if self.listing:
+            self.listing.note(change)
         store, key, entry = change.store, change.key, change.entry
         if key is None:
             self.model[store].clear()
@@ -58,18 +58,24 @@ class Rig:
     def restart(self):
         text = msgspec.msgpack.encode(self.table.hand_over())
         self.table = SharedTable(msgspec.msgpack.decode(text, type=TableState))
-        last, self.state = self.state, CacheState(self.table, self, self.state.max_size, 0)
-        self.state.adopt(list(last.stores.values()))
+        last = self.state.limits
+        self.state = CacheState(self.table, self, last.max_size, 0, last.stores.values())
+
+    def put(self, store, key, value, expires=0.0):
+        self.state.impose(CacheChange(store, key, None if value is None else Entry(value, expires)))
 
     def settle(self):
-        self.table.give_memory_back()
         while self.table.tidy():
             pass
         self.table.settle(self.table.copy_stamps())
 
 
 def entry_in(found):
-    return wire.entry_of(found.value, found.expires)
+    return None if found.value is None else Entry(found.value, found.expires)
+
+
+def living(entries, now):
+    return {key for key, entry in entries.items() if not entry.has_expired(now)}
 
 
 KEYS = [*range(5), "0", "é", "", b"\0" * 16, b"\2" * 16]
@@ -99,7 +105,7 @@ def test_limits_hold_and_a_reader_sees_what_the_changes_say(operations):
                 state = rig.state
             else:
                 write = {
-                    "save": wire.SaveBroadcast(store, key, wire.entry_of(value, expires)),
+                    "save": wire.SaveBroadcast(store, key, Entry(value, expires or 0.0)),
                     "delete": wire.DeleteBroadcast(store, key),
                     "incr": wire.Incr(store, key, 1, expires),
                     "touch": wire.Touch(store, key, expires),
@@ -108,18 +114,19 @@ def test_limits_hold_and_a_reader_sees_what_the_changes_say(operations):
                 with suppress(CacheError):
                     state.decide(write, 0, now)
                     assert verb != "save" or model[store][key] == write.entry
-            sizes = {name: sum(wire.cost(*item) for item in model[name].items()) for name in model}
-            assert state.size == sum(sizes.values()) <= 3000
+            sizes = {
+                name: sum(wire.cost(key, entry.value) for key, entry in entries.items())
+                for name, entries in model.items()
+            }
+            assert state.limits.size == sum(sizes.values()) <= 3000
             assert sizes["evicting"] <= 1500
             if store != "plain" or verb not in ("delete", "clear"):  # nothing live goes unasked
-                live = {k for k, entry in plain_before.items() if wire.live(entry, now) is not None}
-                assert live <= set(model["plain"])
+                assert living(plain_before, now) <= set(model["plain"])
             for name, entries in model.items():
-                living = sum(wire.live(entry, now) is not None for entry in entries.values())
-                assert state.query(wire.Count(name), now) == living
+                assert state.query(wire.Count(name), now) == len(living(entries, now))
                 assert set(state.keys(name)) == set(entries)
             for (name, each), found in held.items():
-                is_current = found.stamps[found.bucket] == found.stamp
+                is_current = rig.reader.stamps[found.bucket] == found.stamp
                 assert not is_current or entry_in(found) == model[name].get(each)
             rig.settle()
             held = {(name, each): rig.reader.read(name, each) for name in model for each in KEYS}
@@ -127,22 +134,22 @@ def test_limits_hold_and_a_reader_sees_what_the_changes_say(operations):
                 assert entry_in(found) == model[name].get(each)
         while state.expire(now + 2**15):
             pass
-        assert not any(isinstance(e, tuple) for each in model.values() for e in each.values())
+        assert not any(entry.expires for each in model.values() for entry in each.values())
 
 
 def test_a_read_that_stalls_at_any_step_gives_the_right_value_or_none():
     """Meanwhile the entry is deleted, and another takes its place in memory."""
     for stall_at in range(3):
         with Rig(2**20) as rig:
-            rig.state.impose(CacheChange("plain", "a", "first"))
+            rig.put("plain", "a", "first")
             rig.settle()
             steps = iter(range(9))
 
             def stall(steps=steps, stall_at=stall_at, rig=rig):
                 if next(steps) == stall_at:
-                    rig.state.impose(CacheChange("plain", "a", None))
-                    rig.state.impose(CacheChange("plain", "b", "other"))
-                    rig.state.impose(CacheChange("plain", "a", "third"))
+                    rig.put("plain", "a", None)
+                    rig.put("plain", "b", "other")
+                    rig.put("plain", "a", "third")
                     rig.settle()
 
             with mock.patch.object(reading, "monotonic", stall):
@@ -150,30 +157,22 @@ def test_a_read_that_stalls_at_any_step_gives_the_right_value_or_none():
             assert (found and found.value) == [None, None, "first"][stall_at]
 
 
-def test_chains_that_have_split_and_a_file_that_has_grown_are_read_right():
-    with Rig(1000) as rig:  # which gives it few chains
+def test_long_chains_and_a_file_that_has_grown_are_read_right(monkeypatch):
+    monkeypatch.setattr("rollcluster.cache.server.table._MIN_HEADS", memory.BUCKETS)
+    with Rig(1000) as rig:
         for number in range(5000):
-            rig.state.impose(CacheChange("plain", number, number))
+            rig.put("plain", number, number)
         for number in range(4):
-            rig.state.impose(CacheChange("evicting", number, bytes([number]) * 20 * 2**20))
+            rig.put("evicting", number, bytes([number]) * 20 * 2**20)
         for number in range(0, 5000, 3):
-            rig.state.impose(CacheChange("plain", number, None))
+            rig.put("plain", number, None)
         rig.settle()
-        assert rig.reader.words[memory.HEAD_COUNT] > memory.BUCKETS
         assert os.fstat(rig.table.data_fd).st_size > memory.RECORDS + 64 * 2**20
         assert rig.reader.read("evicting", 3) is None  # it finds that it must map more
-        assert rig.reader.read("evicting", 3).value == rig.model["evicting"][3]
+        assert rig.reader.read("evicting", 3).value == rig.model["evicting"][3].value
         assert [rig.reader.read("plain", n).value for n in range(5000)] == [
             n if n % 3 else None for n in range(5000)
         ]
-
-        hot = reading.HotSet()
-        with mock.patch.object(reading, "HOT_SIZE", 10_000):
-            hot.start_afresh(rig.reader)
-            for number in [*range(100, 5000), *[1] * 20]:
-                hot.read("plain", number, 0)
-        assert 1 in hot.stores["plain"]
-        assert sum(found.size for found in hot.stores["plain"].values()) <= 10_000
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -190,31 +189,35 @@ def test_a_listing_under_writes_is_the_store_as_it_was_at_the_end(seed):
             for _ in range(count):
                 value = dice.choice([None, "x" * dice.randrange(200), dice.randrange(9)])
                 key = None if dice.random() < 0.004 else dice.randrange(150)
-                rig.state.impose(CacheChange("evicting", key, value))
+                rig.put("evicting", key, value)
                 rig.reader.read("evicting", dice.randrange(150))
             rig.settle()
 
         change(200)
         merged = {}
-        for part in listing.list_in_parts(rig.state, wire.ListEntries("evicting", True), 1, float):
+        rig.listing = listing.StoreListing(rig.table, wire.ListEntries("evicting", True), 1)
+        while True:
+            part = rig.listing.next_part(0)
             merged = part.entries if part.is_first else merged | part.entries
-            if not part.is_last:
-                change(seed)
-        assert {k: v for k, v in merged.items() if v is not None} == rig.model["evicting"]
+            if part.is_last:
+                break
+            change(seed)
+        assert {k: Entry(v) for k, v in merged.items() if v is not None} == rig.model["evicting"]
 
 
 @pytest.mark.parametrize("is_shared", [True, False])
 def test_no_call_removes_more_than_a_few_hundred_entries(is_shared):
     with Rig(2**30) as rig:
-        state = rig.state if is_shared else CacheState(PrivateTable(), rig, 2**30, 0)
+        state = rig.state = rig.state if is_shared else CacheState(PrivateTable(), rig, 2**30, 0)
         state.limit("evicting", 2**20, evict=True)
         for number in range(7000):
-            state.impose(CacheChange("evicting", number, number))
-            state.impose(CacheChange("plain", number, (number, 5.0)))
+            rig.put("evicting", number, number)
+            rig.put("plain", number, number, 5.0)
 
         def save_large():
             with suppress(NotYet):
-                return state.decide(wire.SaveBroadcast("evicting", "large", "x" * 2**19), 0, 1)
+                large = Entry("x" * 2**19)
+                return state.decide(wire.SaveBroadcast("evicting", "large", large), 0, 1)
             return True
 
         def finish(step, store):
@@ -225,7 +228,7 @@ def test_no_call_removes_more_than_a_few_hundred_entries(is_shared):
             assert len(counts) > 3
 
         finish(save_large, "evicting")
-        assert state.get("evicting", "large")
+        assert state.table.get("evicting", "large")
         state.limit("evicting", 2**19 + 1000, evict=True)
         finish(state.shrink, "evicting")
         assert state.stores["evicting"].size <= 2**19 + 1000

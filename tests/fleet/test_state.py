@@ -42,7 +42,7 @@ def put(store, key, size=10, **more):
 def contents(loader):
     stores = {store: list(items.values()) for store, items in loader.state.stores.items() if items}
     values = {store: values for store, values in loader.values.items() if values}
-    return stores, values, loader.state.summary, loader.state.size
+    return stores, values, loader.state.summary, loader.state.limits.size
 
 
 STORES, KEYS = st.sampled_from("st"), st.sampled_from(["a", "b", "c", 1, b"u"])
@@ -79,9 +79,9 @@ def test_a_host_that_loads_a_snapshot_written_among_other_writes_ends_like_the_r
 
     def write(record):
         log.now += 1
-        size = log.state.size
+        size = log.state.limits.size
         log.write(record)
-        assert log.state.size <= max(log.state.room, size)
+        assert log.state.limits.size <= max(log.state.limits.max_size, size)
 
     for record in put("s", "first"), *before:
         write(record)

@@ -5,17 +5,16 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rollcluster.wire.cache import Entry, Key, Value, entry_of
+from rollcluster.wire.cache import Entry, Key
 
 
 @dataclass(eq=False, slots=True)
 class _Record:
     store: str
     key: Key
-    value: Value
+    entry: Entry
     size: int
     version: int
-    expires: float = 0.0
     was_read: bool = False
 
 
@@ -26,71 +25,63 @@ class PrivateTable:
         self._due: dict[int, set[_Record]] = {}  # by the second in which they expire
         self._seconds: list[int] = []  # the same, as a heap
 
-    def find(self, store: str, key: Key) -> _Record | None:
-        return self._stores[store].get(key)
+    def get(self, store: str, key: Key) -> Entry | None:
+        record = self._stores[store].get(key)
+        return record.entry if record else None
 
-    def scan(self, store: str) -> Iterator[_Record]:
-        return filter(None, map(self._stores[store].get, list(self._stores[store])))
+    def look_up(self, store: str, key: Key) -> tuple[Entry | None, int]:
+        if record := self._stores[store].get(key):
+            record.was_read = True
+            return record.entry, record.version
+        return None, 0
 
-    def key(self, handle: _Record) -> Key:
-        return handle.key
+    def size_of(self, store: str, key: Key) -> int:
+        record = self._stores[store].get(key)
+        return record.size if record else 0
 
-    def read(self, handle: _Record) -> Entry:
-        return entry_of(handle.value, handle.expires)
-
-    def look_up(self, handle: _Record) -> tuple[Value, float, int]:
-        handle.was_read = True
-        return handle.value, handle.expires, handle.version
-
-    def size_and_expiry(self, handle: _Record) -> tuple[int, float]:
-        return handle.size, handle.expires
+    def scan(self, store: str, with_values: bool) -> Iterator[tuple[Key, Entry]]:
+        return ((key, entry) for key in [*self._stores[store]] if (entry := self.get(store, key)))
 
     def write(self, store: str, key: Key, entry: Entry, size: int, renew: bool) -> int:
-        value, expires = entry if isinstance(entry, tuple) else (entry, 0.0)
-        if old := self.find(store, key):
-            self._unschedule(old)
-        record = self._stores[store][key] = _Record(store, key, value, size, 0)
-        self.set_expiry(store, record, expires, renew)
-        return old.size if old else 0
-
-    def set_expiry(self, store: str, handle: _Record, expires: float, renew: bool) -> None:
-        self._unschedule(handle)
+        old_size = self._release(self._stores[store].get(key))
         self.version += 1
-        handle.expires, handle.version = expires, self.version
-        if expires:
-            if int(expires) not in self._due:
-                heapq.heappush(self._seconds, int(expires))
-            self._due.setdefault(int(expires), set()).add(handle)
+        record = self._stores[store][key] = _Record(store, key, entry, size, self.version)
+        if entry.expires:
+            if int(entry.expires) not in self._due:
+                heapq.heappush(self._seconds, int(entry.expires))
+            self._due.setdefault(int(entry.expires), set()).add(record)
         if renew:
-            self._stores[store].move_to_end(handle.key)
+            self._stores[store].move_to_end(key)
+        return old_size
 
-    def remove(self, handle: _Record) -> int:
-        self._unschedule(self._stores[handle.store].pop(handle.key))
-        return handle.size
+    def remove(self, store: str, key: Key) -> int:
+        return self._release(self._stores[store].pop(key, None))
 
     def clear(self, store: str) -> None:
-        for record in self.scan(store):
-            self.remove(record)
+        for key in list(self._stores[store]):
+            self.remove(store, key)
 
-    def victim(self, store: str, spared: _Record | None) -> _Record:
+    def victim(self, store: str) -> Key:
         records = self._stores[store]
-        while (record := next(iter(records.values()))).was_read or record is spared:
+        while (record := next(iter(records.values()))).was_read:
             record.was_read = False
             records.move_to_end(record.key)
-        return record
+        return record.key
 
-    def sweep(self, now: float) -> Iterator[tuple[str, _Record] | None]:
+    def sweep(self, now: float) -> Iterator[tuple[str, Key] | None]:
         while self._seconds and self._seconds[0] < int(now):
             if records := self._due[self._seconds[0]]:
                 record = records.pop()
-                yield record.store, record
+                yield record.store, record.key
             else:
                 del self._due[heapq.heappop(self._seconds)]
 
     def count_expired(self, store: str, now: float) -> int:
         due = self._due.get(int(now), ())
-        return sum(record.store == store and record.expires <= now for record in due)
+        return sum(record.store == store and record.entry.has_expired(now) for record in due)
 
-    def _unschedule(self, record: _Record) -> None:
-        if record.expires:
-            self._due[int(record.expires)].discard(record)
+    def _release(self, record: _Record | None) -> int:
+        """Forget its expiry, and return its size."""
+        if record and record.entry.expires:
+            self._due[int(record.entry.expires)].discard(record)
+        return record.size if record else 0

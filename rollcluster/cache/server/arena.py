@@ -18,6 +18,8 @@ _SLAB_SIZE = 256 * 1024
 _MARGIN = 24 * MB
 _FREE_WASTE = 4 * MB
 
+Move = Callable[[int, int, int], None]  # a block's offset, its new offset, and its size
+
 
 def block_size(size: int) -> int:
     """There are eight sizes to each doubling."""
@@ -58,16 +60,10 @@ class Arena:
         self._rows = state.rows
         self._wasted = sum(len(row.holes) * row.size for row in state.rows.values())
         self._used = sum(row.length * row.size for row in state.rows.values()) - self._wasted
-        self._is_shrinking = False
 
     @property
     def is_wasteful(self) -> bool:
-        if self._is_shrinking and self._wasted <= _FREE_WASTE + self._used // 8:
-            self._is_shrinking = False
-        return self._is_shrinking
-
-    def allow_shrinking(self) -> None:
-        self._is_shrinking = True
+        return self._wasted > _FREE_WASTE + self._used // 8
 
     def allocate(self, size: int) -> int:
         row = self._rows.get(size) or self._rows.setdefault(size, Row.of(size))
@@ -76,9 +72,10 @@ class Arena:
             self._wasted -= size
             return row.holes.pop()
         if row.length == len(row.slabs) * row.per_slab:
-            row.slabs.append(self._new_slab(row.slab_size))
+            self.extend(row.slab_size)
+            row.slabs.append(self._state.end)
+            self._state.end += row.slab_size
         row.length += 1
-        self._is_shrinking = True
         return row.offset(row.length - 1)
 
     def extend(self, size: int) -> None:
@@ -97,26 +94,21 @@ class Arena:
         self._used -= size
         self._wasted += size
 
-    def compact(self, steps: int, move: Callable[[int, int], None], is_thorough: bool) -> None:
-        """Fill up to that many holes. `move` takes a block from one offset to another."""
-        while steps > 0 and (self._wasted if is_thorough else self.is_wasteful):
+    def compact(self, steps: int, move: Move) -> None:
+        """Fill up to that many holes."""
+        while steps > 0 and self.is_wasteful:
             row = max(self._rows.values(), key=lambda row: len(row.holes) * row.size)
             for _ in range(min(len(row.holes), row.per_slab, steps)):
                 self._shorten(row, move)
                 steps -= 1
 
-    def _shorten(self, row: Row, move: Callable[[int, int], None]) -> None:
+    def _shorten(self, row: Row, move: Move) -> None:
         last = row.offset(row.length - 1)
         if last in row.holes:
             row.holes.remove(last)
         else:
-            move(last, row.holes.pop())
+            move(last, row.holes.pop(), row.size)
         row.length -= 1
         self._wasted -= row.size
         if row.length % row.per_slab == 0:
             self.data.madvise(mmap.MADV_REMOVE, last, row.slab_size)
-
-    def _new_slab(self, size: int) -> int:
-        self.extend(size)
-        self._state.end += size
-        return self._state.end - size

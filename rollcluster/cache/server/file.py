@@ -46,11 +46,12 @@ class FileState(msgspec.Struct):
 
 class CacheFile:
     def __init__(
-        self, file: FileState, state: CacheState[int], options: dict[str, wire.Options]
+        self, file: FileState, state: CacheState, options: dict[str, wire.Options]
     ) -> None:
         self.path = file.path
         self._file = file
         self._state = state
+        self._limits = state.limits
         self._options = options
         self._options_due: float | None = None
         self._pending: list[StoredChange] = []
@@ -128,7 +129,7 @@ class CacheFile:
         file, cause = self._file, self._file.refusal
         if file.log and not file.is_behind:
             try:
-                file.log.preallocate(size + self._pending_size + self._state.reserved + _SPARE)
+                file.log.preallocate(size + self._pending_size + self._limits.reserved + _SPARE)
             except OSError as error:
                 self._is_short_of_space, cause = True, error.strerror
                 self._complain(
@@ -140,11 +141,11 @@ class CacheFile:
                 "free some of its disk, or delete entries"
             )
         if self._compaction and size > self._headroom:
-            raise NotYet
+            raise NotYet("the cache_file to be compacted; check its disk")
 
     def record(self, change: CacheChange) -> None:
         store, key, entry = change.store, change.key, change.entry
-        size = wire.cost(key or 0, entry or 0) + len(store)
+        size = wire.cost(key or 0, entry.value if entry else 0) + len(store)
         self._pending.append(stored(store, key, entry))
         self._pending_size += size
         if entry is not None:
@@ -191,7 +192,7 @@ class CacheFile:
             self._compaction = spawn(self._compact())
 
     def _is_long(self, size: int) -> bool:
-        return size > 1.5 * self._state.size + 4096
+        return size > 1.5 * self._limits.size + 4096
 
     async def _compact(self) -> None:
         """The new log gets every entry in turn, and meanwhile all changes too."""

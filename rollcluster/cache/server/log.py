@@ -65,7 +65,7 @@ class Log(msgspec.Struct):
         self.end = self._write(body, self._write(_FRAME.pack(len(body), checksum), self.end))
         self.checksum = checksum
 
-    def append_whole(self, state: CacheState[int], options: dict[str, wire.Options]) -> None:
+    def append_whole(self, state: CacheState, options: dict[str, wire.Options]) -> None:
         for batch, _ in batches_of(state):
             self.append(batch)
         self.append(LogBatch(options=options, is_whole=True))
@@ -128,52 +128,29 @@ class Log(msgspec.Struct):
 
 
 def stored(store: str, key: wire.Key | None, entry: wire.Entry | None) -> StoredChange:
-    if isinstance(entry, tuple):
-        value, expires = entry
-        return store, key, value, expires - time.monotonic() + time.time()
-    return store, key, entry, 0
+    if entry is None:
+        return store, key, None, 0
+    return store, key, entry.value, entry.expires and entry.expires - time.monotonic() + time.time()
 
 
-def batches_of(state: CacheState[int]) -> Iterator[tuple[LogBatch, int]]:
+def changes_in(batch: LogBatch) -> Iterator[CacheChange]:
+    now = time.time()
+    to_monotonic = time.monotonic() - now
+    for store, key, value, expires in batch.changes:
+        if value is None or 0 < expires <= now:
+            yield CacheChange(store, key)
+        else:
+            yield CacheChange(store, key, wire.Entry(value, expires and expires + to_monotonic))
+
+
+def batches_of(state: CacheState) -> Iterator[tuple[LogBatch, int]]:
     """Every entry, as it is when its turn comes. Each batch comes with the size of its entries."""
-    changes: list[StoredChange] = []
-    table, size = state.table, 0
+    batch, size = LogBatch(), 0
     for store in list(state.stores):
-        for handle in table.scan(store):
-            changes.append(stored(store, table.key(handle), table.read(handle)))
-            size += table.size_and_expiry(handle)[0]
+        for key, entry in state.entries(store):
+            batch.changes.append(stored(store, key, entry))
+            size += wire.cost(key, entry.value)
             if size > BATCH_SIZE:
-                yield LogBatch(changes), size
-                changes, size = [], 0
-    yield LogBatch(changes), size
-
-
-class Replay:
-    """Fills an empty cache from a log, as far as that can be read."""
-
-    def __init__(self, log: Log, state: CacheState[int]) -> None:
-        self.options: dict[str, wire.Options] = {}
-        self.is_whole = False
-        self.damage: str | None = None
-        self._state = state
-        try:
-            for batch in log.read():
-                self._apply(batch)
-        except Unreadable as error:
-            self.damage = str(error)
-        if not self.is_whole:
-            self.damage = self.damage or "it is cut short"
-            for store in list(state.stores):
-                state.impose(CacheChange(store))
-
-    def _apply(self, batch: LogBatch) -> None:
-        state, now = self._state, time.time()
-        to_monotonic = time.monotonic() - now
-        for store, key, value, expires in batch.changes:
-            entry: wire.Entry | None = value
-            if value is not None and expires:
-                entry = (value, expires + to_monotonic) if expires > now else None
-            state.impose(CacheChange(store, key, entry))
-        if batch.options is not None:
-            self.options = batch.options
-        self.is_whole |= batch.is_whole
+                yield batch, size
+                batch, size = LogBatch(), 0
+    yield batch, size

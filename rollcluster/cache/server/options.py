@@ -24,6 +24,10 @@ class Declarations(msgspec.Struct):
         is_news, declared[generation] = declared.get(generation) != options, options
         return is_news
 
+    def releases(self) -> set[int]:
+        """The generations of those whose options may count."""
+        return {each for declared in self.declared.values() for each in declared if each > OUTSIDE}
+
     def take_over(self, generation: int) -> None:
         self.latest = generation
         self.serving = [each for each in self.serving if each != generation] + [generation]

@@ -4,107 +4,98 @@ import asyncio
 import functools
 import socket
 import time
-from collections.abc import Callable
-from typing import Any, get_args
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import msgspec
 
-from rollcluster.cache.listing import list_in_parts
-from rollcluster.cache.locks import Caller, LockClaim, Locks
+from rollcluster.cache import memory
+from rollcluster.cache.locks import LockClaim, Locks
+from rollcluster.cache.server.listing import StoreListing
 from rollcluster.cache.server.queue import RequestQueue
-from rollcluster.cache.server.sharing import Fleet, SharedStores, Write
 from rollcluster.cache.server.stores import Stores
-from rollcluster.cache.server.unfinished import Asked, Unfinished
-from rollcluster.cache.server.writers import Writer, Writers, WritersState
+from rollcluster.cache.server.writers import Writer, Writers, answer
 from rollcluster.cache.state import NotYet
-from rollcluster.common.background import spawn
+from rollcluster.common.background import spawn, wait_until
 from rollcluster.errors import CacheError, CacheFull, CacheUnavailable, LockError
+from rollcluster.settings import MB
 from rollcluster.wire import cache as wire
 from rollcluster.wire.peer import Peer
 
 MAX_CREDIT = 64 * 1024
+_CREDIT_SHARES = 64  # a writer is promised at most one such part of the room that is left
 _LONGEST_VISIT = 0.002  # before the master's other work gets its turn
 _LATE_STAMPS = 0.01  # a writer stamps after it has sent, and we may be quicker
 _LONG_BACKLOG = 16  # saves on credit; a read that has waited behind more pauses all credit
 _CREDIT_PAUSE = 0.1
+_RETRY_AFTER = 0.001
+_MOST_UNSENT = 8 * MB  # of a listing
+
+
+class Unfinished(msgspec.Struct):
+    """A request that takes more than one turn of the loop. After a restart it begins again."""
+
+    writer: int
+    ticket: int
+    request: wire.Request | wire.InFile
 
 
 class RequestsState(msgspec.Struct):
     queue: tuple[int, int] | None = None
-    writers: WritersState = msgspec.field(default_factory=WritersState)
+    writers: dict[int, Writer] = {}
+    last_writer: int = 0
     claims: list[LockClaim] = []
-    unfinished: list[Asked] = []
+    unfinished: list[Unfinished] = []
 
 
 class Requests:
-    def __init__(self, stores: Stores, state: RequestsState) -> None:
+    def __init__(self, stores: Stores, last: RequestsState) -> None:
+        self.is_open = False
+        self.writers = Writers(last.writers, last.last_writer, self.take_soon, stores.relay.resume)
         self._stores = stores
         self._state = stores.state
         self._table = stores.table
         self._loop = asyncio.get_running_loop()
-        self._queue = RequestQueue(state.queue)
-        self.writers = Writers(state.writers, self.take_soon, stores.relay.resume)
-        self._locks = Locks(self._answer, time.monotonic, self._loop.call_later)
-        self._locks.adopt(state.claims)
-        self._unfinished = Unfinished(state.unfinished)
-        self._fleet: Fleet | None = None
-        self._is_fleet_held = False
-        self.is_open = False
+        self._queue = RequestQueue(last.queue)
+        self._locks = Locks(self.writers.reply, time.monotonic, self._loop.call_later)
+        self._locks.adopt(last.claims)
+        self._inherited = last.unfinished
+        self._unfinished: dict[asyncio.Task[None], Unfinished] = {}
+        # However many are unfinished, each turn of the loop gives them one step of each kind.
+        self._listing, self._retrying = asyncio.Lock(), asyncio.Lock()
         self._is_due = False
         self._late_visit: asyncio.TimerHandle | None = None
         self._last_saver: Writer | None = None  # on credit
         self._saves_on_credit = 0  # since the queue was last empty
         self._no_credit_until = 0.0
-        relay = stores.relay
-        self._handlers: dict[type, Callable[[Writer, int, Any], None]] = {
-            **dict.fromkeys(get_args(wire.Write), self._write),
-            **dict.fromkeys(get_args(wire.Query), self._query),
-            **dict.fromkeys(get_args(wire.LockRequest), self._lock),
-            wire.SaveBroadcast: self._save,
-            wire.ListEntries: self._list,
-            wire.DeclareStore: self._declare,
-            wire.PublishMessage: self._publish,
-            wire.Watch: lambda writer, _, watch: relay.watch(writer, watch),
-            wire.Unwatch: lambda writer, _, unwatch: relay.unwatch(writer, unwatch.token),
-            wire.InFile: lambda writer, ticket, _: writer.refuse(
-                ticket, CacheUnavailable("the master is out of file descriptors; see its log")
-            ),
-        }
+        for writer in last.writers.values():
+            stores.relay.adopt(writer)
 
     def open(self) -> None:
         self.is_open = True
         self._loop.add_reader(self._queue.exit, self.take)
-        self.hold_for_fleet(False)
+        while self._inherited:
+            each = self._inherited.pop(0)
+            self._handle(self.writers.by_id[each.writer], each.ticket, each.request)
         self.take_soon()
 
     def join(self, peer: Peer, join: wire.Join, pid: int) -> None:
         if join.protocol != wire.PROTOCOL:
             cause = "the master runs another version of rollcluster; restart this process"
-            Writer(0, peer, pid, join.generation).refuse(1, CacheUnavailable(cause))
+            peer.send(answer(1, CacheUnavailable(cause)))
             return
         table, writer = self._table, self.writers.add(peer, pid, join.generation)
         for store, options in join.options.items():
             self._stores.declare(store, join.generation, options)
         self.take()
-        welcome = wire.Welcome(writer.id, table.id, writer.id)
         if join.known_master == table.id:
-            peer.send(welcome)
+            peer.send(wire.Welcome(writer.id, table.id))
             return
-        with self.writers.new_lifeline(writer.id) as lifeline:
-            entrance = self._queue.entrance.fileno()
-            peer.send(welcome, [entrance, table.versions_fd, table.data_fd, lifeline.fileno()])
-
-    def share(self, fleet: Fleet) -> SharedStores:
-        self._fleet = fleet
-        self._stores.is_in_fleet = True
-        return SharedStores(self._stores, self.take_soon, self.hold_for_fleet)
-
-    def hold_for_fleet(self, is_held: bool) -> None:
-        """Keep back the requests that the fleet would decide, or else go on with them."""
-        self._is_fleet_held = is_held
-        for asked in () if is_held else self._unfinished.take_held():
-            if writer := self.writers.by_id.get(asked.writer):
-                self._handle(writer, asked.ticket, asked.request)
+        ours, theirs = socket.socketpair()
+        lifeline = self.writers.add(Peer(ours, wire.to_writer), pid, join.generation)
+        with theirs:
+            fds = [self._queue.entrance.fileno(), table.versions_fd, table.data_fd, theirs.fileno()]
+            peer.send(wire.Welcome(writer.id, table.id, lifeline.id), fds)
 
     def take(self) -> None:
         """Handle what is in the queue, and let readers see all changes."""
@@ -125,19 +116,22 @@ class Requests:
         """Handle all that has been sent so far, and forget all who have gone."""
         self._turn()
         self._stores.relay.flush()
-        while self.writers.gone or self.writers.gone_owners:
+        while self.writers.gone:
             self._turn()
 
     def hand_over(self) -> RequestsState:
+        writers = self.writers.by_id
+        unfinished = [each for each in self._unfinished.values() if each.writer in writers]
         return RequestsState(
-            self._queue.fds, self.writers.hand_over(), self._locks.claims(), self._unfinished.all()
+            self._queue.fds, writers, self.writers.last_id, self._locks.claims(), unfinished
         )
 
     def close(self) -> None:
         """Handle all that has been sent. From now on sending fails."""
         self._queue.exit.shutdown(socket.SHUT_RD)
         self.catch_up()
-        self._unfinished.cancel()
+        for task in self._unfinished:
+            task.cancel()
         self.is_open = False
         self._loop.remove_reader(self._queue.exit)
         self._queue.close()
@@ -145,91 +139,130 @@ class Requests:
     def _turn(self) -> bool:
         """Say whether it had anything to do, since the next turn settles what this one changed."""
         table, writers, file = self._table, self.writers, self._stores.file
-        gone, gone_owners = writers.gone, writers.gone_owners
-        if gone or gone_owners:
-            writers.gone, writers.gone_owners = [], []
+        gone, writers.gone = writers.gone, []
         stamps = table.copy_stamps()
         if waiting := self._queue.bytes_waiting():
             for id, ticket, returned, request in self._queue.take(waiting):
                 if writer := writers.by_id.get(id):
                     for store, size in returned.items() if returned else ():
                         self._add_credit(writer, store, -size)
-                    self._handle(writer, ticket, request)
+                    if ticket or type(request) is not wire.SaveBroadcast:
+                        self._handle(writer, ticket, request)
+                    else:
+                        self._save_on_credit(writer, request)
                     if ticket and file:  # it may have been large
                         file.flush_if_large()
                 elif type(request) is wire.Unlock:  # it needs no connection
                     self._locks.handle((id, ticket), request)
-        if not self._stores.is_loading:
-            table.settle(stamps)
+        self._stores.settle(stamps)
         for writer in gone:
             self._forget(writer)
-        for owner in gone_owners:
-            self._locks.end_claims_of(owner)
         version = table.version
         has_more = self._state.shrink() | table.tidy()
         if file:
             file.flush_if_large()
         return bool(waiting) or has_more or table.version != version
 
-    def _handle(self, writer: Writer, ticket: int, request: wire.Request) -> None:
-        try:
-            self._handlers[type(request)](writer, ticket, request)
-        except CacheError as error:
-            writer.refuse(ticket, error)
-
     def _forget(self, writer: Writer) -> None:
         del self.writers.by_id[writer.id]
-        self._stores.relay.leave(writer)
+        self._locks.end_claims_of(writer.id)
+        for token in list(writer.watches):
+            self._stores.relay.unwatch(writer, token)
         for store, size in list(writer.credit.items()):
             self._add_credit(writer, store, -size)
 
-    # Writes
+    # Requests
 
-    def _save(self, writer: Writer, ticket: int, save: wire.SaveBroadcast) -> None:
-        if ticket or (self._fleet and self._stores.is_shared(save.store)):
-            self._write(writer, ticket, save)
-            return
-        state, size = self._state, wire.cost(save.key, save.entry)
-        store = state.store(save.store)
-        writer.credit[save.store] -= size
-        state.reserve(store, -size)
-        state.put(store, save.key, save.entry, size, writer.pid)
-        self._last_saver = writer
-        self._saves_on_credit += 1
-        if not self._late_visit:
-            self._expect_late_stamp()
+    def _handle(self, writer: Writer, ticket: int, request: wire.Request | wire.InFile) -> None:
+        try:
+            self._attempt(writer, ticket, request)
+        except CacheError as error:
+            self.writers.reply((writer.id, ticket), error)
+        except NotYet as cause:
+            retry = functools.partial(self._retry, writer, ticket, request, str(cause))
+            self._finish_later(Unfinished(writer.id, ticket, request), retry)
+
+    def _attempt(self, writer: Writer, ticket: int, request: wire.Request | wire.InFile) -> None:
+        """It may raise a CacheError or NotYet."""
+        stores, fleet, caller = self._stores, self._stores.fleet, (writer.id, ticket)
+        reply = functools.partial(self.writers.reply, caller)
+        if isinstance(request, wire.Write):
+            if fleet and stores.is_shared(request.store):
+                fleet.submit(request, writer.pid, reply)
+            else:
+                self._write(writer, ticket, request)
+        elif isinstance(request, wire.Query):
+            reply(self._query(writer, request))
+        elif isinstance(request, wire.LockRequest):
+            if fleet and type(request) is wire.Lock and request.must_span_fleet:
+                raise LockError(
+                    "this lock would keep out only the workers of this host, and not the rest of "
+                    "the fleet; use a lock of your database, or accept that with the option "
+                    '"HOST_LOCKS"'
+                )
+            self._locks.handle(caller, request)
+        elif isinstance(request, wire.PublishMessage):
+            if fleet:
+                fleet.submit(request, writer.pid, reply)
+            else:
+                stores.relay.published(wire.Published(request.topic, request.value, writer.pid))
+                reply(None)
+        elif isinstance(request, wire.ListEntries):
+            stores.check_loaded(request.store)
+            listing = functools.partial(
+                self._list, writer, StoreListing(self._table, request, ticket)
+            )
+            self._finish_later(Unfinished(writer.id, ticket, request), listing)
+        elif isinstance(request, wire.DeclareStore):
+            stores.declare(request.store, writer.generation, request.options)
+            reply(None)
+        elif isinstance(request, wire.Watch):
+            stores.relay.watch(writer, request)
+        elif isinstance(request, wire.Unwatch):
+            stores.relay.unwatch(writer, request.token)
+        else:
+            raise CacheUnavailable("the master is out of file descriptors; see its log")
 
     def _write(self, writer: Writer, ticket: int, write: wire.Write) -> None:
-        if not (self._fleet and self._stores.is_shared(write.store)):
-            try:
-                self._decide(writer, ticket, write)
-            except NotYet:
-                again = functools.partial(self._decide_later, writer, ticket, write)
-                self._unfinished.retry(writer, ticket, write, again, self._stores.timeout)
-        elif self._is_fleet_held:
-            self._unfinished.hold(writer, ticket, write)
-        else:
-            self._fleet.write(Write(self._stores, write, writer, ticket))
-
-    def _decide_later(self, writer: Writer, ticket: int, write: wire.Write) -> None:
-        self.take_soon()  # so that readers see the change in shared memory
-        self._decide(writer, ticket, write)
-
-    def _decide(self, writer: Writer, ticket: int, write: wire.Write) -> None:
-        result = self._state.decide(write, writer.pid, time.monotonic())
+        result, credit = self._state.decide(write, writer.pid, time.monotonic()), None
         if not ticket:
             self._expect_late_stamp()
         elif type(write) is wire.SaveBroadcast or type(write) is wire.DeleteBroadcast:
             # Settle before the answer, or a read that follows it would have to ask the master.
             stamps = self._table.copy_stamps()
-            if not self._queue.bytes_waiting() and not self._stores.is_loading:
-                self._table.settle(stamps)
-            writer.answer(ticket, result, self._grant(writer, write.store))
-        else:
-            writer.answer(ticket, result)
+            if not self._queue.bytes_waiting():
+                self._stores.settle(stamps)
+            credit = self._grant(writer, write.store)
+        self.writers.reply((writer.id, ticket), result, credit)
+
+    def _query(self, writer: Writer, query: wire.Query) -> object:
+        is_delayed = self._saves_on_credit > _LONG_BACKLOG
+        if is_delayed and writer is not self._last_saver and type(query) is wire.Get:
+            # Reads come first. A writer with no credit waits for each write, and so builds up no
+            # queue that readers of the same buckets would have to wait behind.
+            self._no_credit_until = time.monotonic() + _CREDIT_PAUSE
+        self._stores.check_loaded(query.store)
+        return self._state.query(query, time.monotonic())
+
+    # Credit
+
+    def _save_on_credit(self, writer: Writer, save: wire.SaveBroadcast) -> None:
+        if self._stores.fleet and self._stores.is_shared(save.store):  # since the credit was given
+            self._handle(writer, 0, save)
+            return
+        limits, size = self._state.limits, wire.cost(save.key, save.entry.value)
+        store = limits.store(save.store)
+        writer.credit[save.store] -= size
+        limits.reserve(store, -size)
+        self._state.put(store, save.key, save.entry, size, writer.pid)
+        self._last_saver = writer
+        self._saves_on_credit += 1
+        if not self._late_visit:
+            self._expect_late_stamp()
 
     def _grant(self, writer: Writer, store: str) -> wire.Credit | None:
-        size = min(self._state.room_for_credit(store), MAX_CREDIT) - writer.credit[store]
+        room = self._state.limits.room_in(self._state.limits.store(store))
+        size = min(room // _CREDIT_SHARES, MAX_CREDIT) - writer.credit.get(store, 0)
         if size <= 0 or time.monotonic() < self._no_credit_until:
             return None
         try:
@@ -237,13 +270,12 @@ class Requests:
         except (CacheFull, NotYet):
             return None
         self._add_credit(writer, store, size)
-        return wire.Credit(store, size, self._stores.credit_epoch)
+        return wire.Credit(store, size, self._table.words[memory.CREDIT_EPOCH])
 
     def _add_credit(self, writer: Writer, store: str, size: int) -> None:
-        writer.credit[store] += size
-        if not writer.credit[store]:
-            del writer.credit[store]
-        self._state.reserve(self._state.store(store), size)
+        if left := writer.credit.pop(store, 0) + size:
+            writer.credit[store] = left
+        self._state.limits.reserve(self._state.limits.store(store), size)
 
     def _expect_late_stamp(self) -> None:
         def visit() -> None:
@@ -252,52 +284,45 @@ class Requests:
 
         self._late_visit = self._late_visit or self._loop.call_later(_LATE_STAMPS, visit)
 
-    # The rest
+    # Work that takes more than one turn of the loop
 
-    def _query(self, writer: Writer, ticket: int, query: wire.Query) -> None:
-        is_delayed = self._saves_on_credit > _LONG_BACKLOG
-        if is_delayed and writer is not self._last_saver and type(query) is wire.Get:
-            # Reads come first. A writer with no credit waits for each write, and so builds up no
-            # queue that readers of the same buckets would have to wait behind.
-            self._no_credit_until = time.monotonic() + _CREDIT_PAUSE
-        self._stores.check_loaded(query.store)
-        writer.answer(ticket, self._state.query(query, time.monotonic()))
-
-    def _list(self, writer: Writer, ticket: int, request: wire.ListEntries) -> None:
-        self._stores.check_loaded(request.store)
-        parts = list_in_parts(self._state, request, ticket, time.monotonic)
-        self._unfinished.send_parts(writer, request, parts, self._stores.timeout)
-
-    def _lock(self, writer: Writer, ticket: int, request: wire.LockRequest) -> None:
-        if self._fleet and type(request) is wire.Lock and request.must_span_fleet:
-            raise LockError(
-                "this lock would keep out only the workers of this host, and not the rest of the "
-                'fleet; use a lock of your database, or accept that with the option "HOST_LOCKS"'
-            )
-        self._locks.handle((writer.id, ticket), request)
-
-    def _answer(self, caller: Caller, result: object) -> None:
-        id, ticket = caller
-        if writer := self.writers.by_id.get(id):
-            writer.answer(ticket, result)
-
-    def _declare(self, writer: Writer, ticket: int, declared: wire.DeclareStore) -> None:
-        self._stores.declare(declared.store, writer.generation, declared.options)
-        writer.answer(ticket, None)
-
-    def _publish(self, writer: Writer, ticket: int, message: wire.PublishMessage) -> None:
-        async def publish_to(fleet: Fleet) -> None:
+    def _finish_later(self, unfinished: Unfinished, work: Callable[[], Awaitable[None]]) -> None:
+        async def finish() -> None:
             try:
-                await fleet.publish(message.topic, message.value, writer.pid)
+                await work()
             except CacheError as error:
-                writer.refuse(ticket, error)
-            else:
-                writer.answer(ticket, None)
+                self.writers.reply((unfinished.writer, unfinished.ticket), error)
+            finally:
+                del self._unfinished[task]
 
-        if not self._fleet:
-            self._stores.relay.published(wire.Published(message.topic, message.value, writer.pid))
-            writer.answer(ticket, None)
-        elif self._is_fleet_held:
-            self._unfinished.hold(writer, ticket, message)
-        else:
-            spawn(publish_to(self._fleet))
+        task = spawn(finish())
+        self._unfinished[task] = unfinished
+
+    async def _retry(
+        self, writer: Writer, ticket: int, request: wire.Request | wire.InFile, cause: str
+    ) -> None:
+        deadline = time.monotonic() + 0.9 * self._stores.timeout  # before the caller's
+        async with self._retrying:
+            while not writer.peer.closed:
+                await asyncio.sleep(0)
+                if time.monotonic() > deadline:
+                    raise CacheUnavailable(f"a write waited for {cause}, or raise cache_timeout")
+                self.take_soon()  # so that readers see the change in shared memory
+                with suppress(NotYet):
+                    self._attempt(writer, ticket, request)
+                    return
+                await asyncio.sleep(_RETRY_AFTER)
+
+    async def _list(self, writer: Writer, listing: StoreListing) -> None:
+        peer, is_over = writer.peer, False
+        self._stores.listings.add(listing)
+        try:
+            while not is_over and not peer.closed:
+                if not await wait_until(lambda: peer.unsent < _MOST_UNSENT, self._stores.timeout):
+                    raise CacheUnavailable("this process stopped reading a listing halfway")
+                async with self._listing:
+                    await asyncio.sleep(0)
+                    peer.send(part := listing.next_part(time.monotonic()))
+                    is_over = part.is_last
+        finally:
+            self._stores.listings.remove(listing)

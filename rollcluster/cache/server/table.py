@@ -1,4 +1,4 @@
-"""Writes the shared memory that `cache.memory` describes. A handle is a record's offset.
+"""Writes the shared memory that `cache.memory` describes. A record is known by its offset.
 
 A record is in a hash chain, in its store's list, and, if it has a lifetime, in the list for the
 second in which that ends. Those lists form a wheel, which goes round in about four hours.
@@ -22,15 +22,16 @@ from rollcluster.cache.memory import BUCKET_MASK, HEADS, NAME_AT, RECORD, STAMPS
 from rollcluster.cache.server.arena import Arena, ArenaState, block_size
 from rollcluster.cache.server.lists import Lists
 from rollcluster.common.descriptors import memory_file
-from rollcluster.wire.cache import Entry, Key, Value, entry_of, parts_of
+from rollcluster.wire.cache import Entry, Key
 
 _BYTES_PER_HEAD = 256  # of cache_max_size, so that a chain has under two of the smallest entries
+_MIN_HEADS = 2**18  # their number is fixed, and a later release may raise cache_max_size
 _MAX_CHANCES = 3
 _MAX_REPRIEVES = 64  # for one eviction, since every entry may have been read
 _TIDY_STEPS = 200
 _MAX_COUNTED = 5000  # a few milliseconds
 
-_VERSION, _IN_STORE, _IN_WHEEL = 1, 5, 7  # words of a record
+_IN_STORE, _IN_WHEEL = 5, 7  # words of a record
 _CHANCES = RECORD.size - 3  # and a byte
 _CLEARED_AT = 2  # the word that follows the head of a store's list
 _STORE_SIZE = 32  # in bytes; no record is as small, so these never move
@@ -45,10 +46,23 @@ class TableState(msgspec.Struct):
     versions_fd: int
     data_fd: int
     version: int = 0
-    records: int = 0
     swept: int = 0  # the wheel has been through all seconds before this one
     stores: dict[str, int] = {}
     arena: ArenaState = msgspec.field(default_factory=ArenaState)
+
+
+class _Header(msgspec.Struct, gc=False):
+    """The fields of `memory.RECORD`."""
+
+    following: int
+    version: int = 0
+    expires: float = 0.0
+    cost: int = 0
+    name_size: int = 0
+    value_size: int = 0
+    kind: int = 0
+    chances: int = 0
+    store_size: int = 0
 
 
 class SharedTable:
@@ -63,10 +77,9 @@ class SharedTable:
         self._arena = Arena(self.data_fd, state.arena)
         self._data = self._arena.data
         self._lists = Lists(self._arena)
-        self._mask = self._arena.words[memory.HEAD_MASK]
-        self._heads = self._arena.words[memory.HEAD_COUNT]
+        self._mask = self.words[memory.HEAD_MASK]
         self._tidied_at = self.version
-        self._has_dead = bool(self._arena.words[_DEAD] and self._lists.first(_DEAD))
+        self._has_dead = bool(self._lists.first(_DEAD))
         # ARM reorders stores, but not across a release that is followed by an acquire.
         self._fence = threading.Lock()
         self._fence.acquire()
@@ -78,7 +91,9 @@ class SharedTable:
         table = cls(TableState(secrets.randbits(63) + 1, *fds))
         for head in range(_DEAD, _WHEEL + 2 * _WHEEL_SIZE, 2):
             table._lists.make_empty(head)
-        table._set_heads(min(max(max_size // _BYTES_PER_HEAD, memory.BUCKETS), memory.MAX_HEADS))
+        heads = min(max(max_size // _BYTES_PER_HEAD, _MIN_HEADS), memory.MAX_HEADS)
+        table._mask = table.words[memory.HEAD_MASK] = (1 << (heads - 1).bit_length()) - 1
+        table.words[memory.HEAD_COUNT] = table._mask + 1
         table.stamp_all()
         return table
 
@@ -87,8 +102,9 @@ class SharedTable:
 
     # What readers go by
 
-    def set_word(self, index: int, value: int) -> None:
-        self._arena.words[index] = value
+    @property
+    def words(self) -> memoryview:
+        return self._arena.words
 
     def copy_stamps(self) -> bytes:
         return self._versions[:STAMPS_SIZE]
@@ -112,40 +128,31 @@ class SharedTable:
 
     # Reading
 
-    def find(self, store: str, key: Key) -> int | None:
-        if not (head := self._stores.get(store)):
-            return None
-        name = memory.name_of(store, key)
-        return self._search(self._chain(xxh3_64_intdigest(name, self.id)), name, head) or None
+    def get(self, store: str, key: Key) -> Entry | None:
+        record = self._find(store, key)
+        return self._entry(record, self._header(record)) if record else None
 
-    def scan(self, store: str) -> Iterator[int]:
+    def look_up(self, store: str, key: Key) -> tuple[Entry | None, int]:
+        if not (record := self._find(store, key)):
+            return None, 0
+        header = self._header(record)
+        self._marks[self._hash(record, header) & memory.MARK_MASK] = 1
+        return self._entry(record, header), header.version
+
+    def size_of(self, store: str, key: Key) -> int:
+        record = self._find(store, key)
+        return self._header(record).cost if record else 0
+
+    def scan(self, store: str, with_values: bool) -> Iterator[tuple[Key, Entry]]:
         for node in self._lists.walk(self._stores[store]) if store in self._stores else ():
-            yield 8 * (node - _IN_STORE)
-
-    def key(self, handle: int) -> Key:
-        _, _, _, _, name_size, _, _, _, store_size = RECORD.unpack_from(self._data, handle)
-        start = handle + NAME_AT
-        return memory.key_in(self._data[start + store_size : start + name_size])
-
-    def read(self, handle: int) -> Entry:
-        _, _, expires, _, name_size, size, kind, _, _ = RECORD.unpack_from(self._data, handle)
-        start = handle + NAME_AT + name_size
-        return entry_of(memory.DECODERS[kind](self._data[start : start + size]), expires)
-
-    def look_up(self, handle: int) -> tuple[Value, float, int]:
-        self._marks[self._hash(handle) & memory.MARK_MASK] = 1
-        _, version, *_ = RECORD.unpack_from(self._data, handle)
-        value, expires = parts_of(self.read(handle))
-        return value, expires, version
-
-    def size_and_expiry(self, handle: int) -> tuple[int, float]:
-        _, _, expires, size, _, _, _, _, _ = RECORD.unpack_from(self._data, handle)
-        return size, expires
+            header = self._header(record := 8 * (node - _IN_STORE))
+            entry = self._entry(record, header) if with_values else Entry(0, header.expires)
+            yield self._key(record, header), entry
 
     # Writing
 
     def write(self, store: str, key: Key, entry: Entry, size: int, renew: bool) -> int:
-        value, expires = entry if isinstance(entry, tuple) else (entry, 0.0)
+        value = entry.value
         if isinstance(value, bytes):
             kind = memory.PICKLE
         elif isinstance(value, str):
@@ -155,98 +162,93 @@ class SharedTable:
         name, data = memory.name_of(store, key), self._data
         head = self._stores.get(store) or self._add_store(store)
         hash = xxh3_64_intdigest(name, self.id)
-        version, chain = self._stamp(hash), self._chain(hash)
-        name_size, length = len(name), len(value)
-        fixed = NAME_AT + name_size
-        if handle := self._search(chain, name, head):
-            following, _, expired, old_size, _, old_length, _, chances, _ = RECORD.unpack_from(
-                data, handle
-            )
-            if length != old_length:
-                handle = self._resize(handle, fixed, old_length, length)
+        version, fixed = self._stamp(hash), NAME_AT + len(name)
+        if record := self._search(hash, name, head):
+            old = _Header(*RECORD.unpack_from(data, record))
+            if len(value) != old.value_size:
+                record = self._resize(record, fixed, old.value_size, len(value))
             if renew:
-                self._renew(head, handle)
+                self._renew(head, record)
         else:
-            handle = self._arena.allocate(block_size(fixed + length))
-            words, expired, old_size, chances = self._arena.words, 0.0, 0, 0
-            following, words[chain] = words[chain], handle
-            data[handle + NAME_AT : handle + fixed] = name
-            self._lists.append(head, handle // 8 + _IN_STORE)
-            self._state.records += 1
+            record = self._arena.allocate(block_size(fixed + len(value)))
+            words, chain = self._arena.words, HEADS + (hash & self._mask)
+            old = _Header(following=words[chain])
+            words[chain] = record
+            data[record + NAME_AT : record + fixed] = name
+            self._lists.append(head, record // 8 + _IN_STORE)
         RECORD.pack_into(
             data,
-            handle,
-            following,
+            record,
+            old.following,
             version,
-            expires,
+            entry.expires,
             size,
-            name_size,
-            length,
+            len(name),
+            len(value),
             kind,
-            chances,
+            old.chances,
             len(store),
         )
-        data[handle + fixed : handle + fixed + length] = value
-        if expires != expired:
-            self._reschedule(handle, expired, expires)
-        return int(old_size)
+        data[record + fixed : record + fixed + len(value)] = value
+        if entry.expires != old.expires:
+            self._reschedule(record, old.expires, entry.expires)
+        return old.cost
 
-    def set_expiry(self, store: str, handle: int, expires: float, renew: bool) -> None:
-        following, _, expired, *rest = RECORD.unpack_from(self._data, handle)
-        version = self._stamp(self._hash(handle))
-        RECORD.pack_into(self._data, handle, following, version, expires, *rest)
-        self._reschedule(handle, expired, expires)
-        if renew:
-            self._renew(self._stores[store], handle)
-
-    def remove(self, handle: int) -> int:
-        following, _, expires, size, name_size, length, _, _, _ = RECORD.unpack_from(
-            self._data, handle
-        )
-        self._relink(handle, following)
-        self._lists.remove(handle // 8 + _IN_STORE)
-        if expires:
-            self._lists.remove(handle // 8 + _IN_WHEEL)
-        self._arena.free(handle, block_size(NAME_AT + name_size + length))
-        self._state.records -= 1
-        return int(size)
+    def remove(self, store: str, key: Key) -> int:
+        record = self._find(store, key)
+        return self._remove(record) if record else 0
 
     def clear(self, store: str) -> None:
         """Until `tidy` has removed the records nothing settles, so readers ask the master."""
         if (head := self._stores.get(store)) and self._lists.first(head):
             self.stamp_all()
-            self._arena.words[head + _CLEARED_AT] = self.version
+            self.words[head + _CLEARED_AT] = self.version
             self._lists.move_all(head, _DEAD)
             self._has_dead = True
 
+    def tidy(self) -> bool:
+        """Keep up with the changes, and get a little further. Say whether there is more to do."""
+        steps = _TIDY_STEPS + self.version - self._tidied_at
+        for _ in range(steps):
+            if not (node := self._lists.last(_DEAD)):  # the newest leave the least to move
+                break
+            self._remove(8 * (node - _IN_STORE))
+        self._arena.compact(2 * steps, self._move)
+        self._tidied_at, self._has_dead = self.version, bool(self._lists.first(_DEAD))
+        return self._has_dead or self._arena.is_wasteful
+
+    def make_space(self, size: int) -> None:
+        """After this, writing that many bytes cannot fail halfway. It may raise OSError."""
+        self._arena.extend(size)
+
     # Eviction and expiry
 
-    def victim(self, store: str, spared: int | None) -> int:
+    def victim(self, store: str) -> Key:
         """The clock algorithm: an entry that has been read goes to the back of the line instead."""
         head, reprieves = self._stores[store], _MAX_REPRIEVES
         while True:
-            handle = 8 * (self._lists.first(head) - _IN_STORE)
-            if handle != spared and (reprieves <= 0 or not self._reprieve(handle)):
-                return handle
-            self._renew(head, handle)
+            header = self._header(record := 8 * (self._lists.first(head) - _IN_STORE))
+            if not reprieves or not self._reprieve(record, header):
+                return self._key(record, header)
+            self._renew(head, record)
             reprieves -= 1
 
-    def sweep(self, now: float) -> Iterator[tuple[str, int] | None]:
+    def sweep(self, now: float) -> Iterator[tuple[str, Key] | None]:
         self._state.swept = max(self._state.swept, int(now) - _WHEEL_SIZE)
         while (node := self._lists.first(_SWEEPING)) or self._state.swept < int(now):
             if not node:
                 self._lists.move_all(self._slot(self._state.swept), _SWEEPING)
                 self._state.swept += 1
                 continue
-            handle = 8 * (node - _IN_WHEEL)
-            if (expires := self.size_and_expiry(handle)[1]) > now:  # in a later round
+            header = self._header(record := 8 * (node - _IN_WHEEL))
+            if header.expires > now:  # in a later round
                 self._lists.remove(node)
-                self._lists.append(self._slot(expires), node)
-            elif store := self._living_in(handle):
-                yield store, handle
+                self._lists.append(self._slot(header.expires), node)
+            elif store := self._living_in(record, header):
+                yield store, self._key(record, header)
                 continue
             else:
-                self.remove(handle)
+                self._remove(record)
             yield None
 
     def count_expired(self, store: str, now: float) -> int | None:
@@ -254,149 +256,121 @@ class SharedTable:
         for seen, node in enumerate(self._lists.walk(self._slot(now))):
             if seen > _MAX_COUNTED:
                 return None
-            handle = 8 * (node - _IN_WHEEL)
-            count += self.size_and_expiry(handle)[1] <= now and self._living_in(handle) == store
+            header = self._header(record := 8 * (node - _IN_WHEEL))
+            count += header.expires <= now and self._living_in(record, header) == store
         return count
 
-    def _reprieve(self, handle: int) -> bool:
+    def _reprieve(self, record: int, header: _Header) -> bool:
         """Each round in which it was read earns a chance, and each other round uses one up."""
-        hash, chances = self._hash(handle), self._data[handle + _CHANCES]
+        hash = self._hash(record, header)
         if self._marks[hash & memory.MARK_MASK]:
             self._marks[hash & memory.MARK_MASK] = 0
-            self._data[handle + _CHANCES] = min(chances + 1, _MAX_CHANCES)
+            self._data[record + _CHANCES] = min(header.chances + 1, _MAX_CHANCES)
             self._stamp(hash)  # a process that holds a copy must read, and so mark, it again
             return True
-        if chances:
-            self._data[handle + _CHANCES] = chances - 1
-        return chances > 1
+        if header.chances:
+            self._data[record + _CHANCES] = header.chances - 1
+        return header.chances > 1
 
-    def _renew(self, head: int, handle: int) -> None:
-        node = handle // 8 + _IN_STORE
+    def _renew(self, head: int, record: int) -> None:
+        node = record // 8 + _IN_STORE
         self._lists.remove(node)
         self._lists.append(head, node)
 
-    def _reschedule(self, handle: int, old: float, new: float) -> None:
+    def _reschedule(self, record: int, old: float, new: float) -> None:
         if old and int(old) == int(new):
             return
         if old:
-            self._lists.remove(handle // 8 + _IN_WHEEL)
+            self._lists.remove(record // 8 + _IN_WHEEL)
         if new:
-            self._lists.append(self._slot(new), handle // 8 + _IN_WHEEL)
+            self._lists.append(self._slot(new), record // 8 + _IN_WHEEL)
 
     def _slot(self, moment: float) -> int:
         return _WHEEL + 2 * (max(int(moment), self._state.swept) % _WHEEL_SIZE)
 
-    # Upkeep
+    # Finding and reading records
 
-    def tidy(self) -> bool:
-        """Keep up with the changes, and get a little further. Say whether there is more to do."""
-        steps, self._tidied_at = _TIDY_STEPS + self.version - self._tidied_at, self.version
-        if not self._is_untidy():
-            return False
-        for _ in range(steps):
-            if node := self._lists.last(_DEAD):  # the newest, as those leave the least to move
-                self.remove(8 * (node - _IN_STORE))
-            elif self._is_crowded():
-                self._split_chain()
-            else:
+    def _find(self, store: str, key: Key) -> int:
+        if not (head := self._stores.get(store)):
+            return 0
+        name = memory.name_of(store, key)
+        return self._search(xxh3_64_intdigest(name, self.id), name, head)
+
+    def _search(self, hash: int, name: bytes, head: int) -> int:
+        """The living record of that name, in the store whose list has that head, or 0."""
+        words, data = self._arena.words, self._data
+        record = words[HEADS + (hash & self._mask)]
+        while record:
+            following, version, _, _, name_size, _, _, _, _ = RECORD.unpack_from(data, record)
+            start = record + NAME_AT
+            if data[start : start + name_size] == name and version > words[head + _CLEARED_AT]:
                 break
-        self._arena.compact(2 * steps, self._move, is_thorough=self._has_dead)
-        self._tidied_at, self._has_dead = self.version, bool(self._lists.first(_DEAD))
-        return self._is_untidy()
+            record = following
+        return record
 
-    def make_space(self, size: int) -> None:
-        """After this, writing that many bytes cannot fail halfway. It may raise OSError."""
-        self._arena.extend(size)
+    def _header(self, record: int) -> _Header:
+        return _Header(*RECORD.unpack_from(self._data, record))
 
-    def give_memory_back(self) -> None:
-        """Otherwise `tidy` keeps freed memory for reuse, unless more has to be taken."""
-        self._arena.allow_shrinking()
+    def _hash(self, record: int, header: _Header) -> int:
+        start = record + NAME_AT
+        return xxh3_64_intdigest(self._data[start : start + header.name_size], self.id)
 
-    def _is_untidy(self) -> bool:
-        return self._has_dead or self._is_crowded() or self._arena.is_wasteful
+    def _key(self, record: int, header: _Header) -> Key:
+        start = record + NAME_AT
+        return memory.key_in(self._data[start + header.store_size : start + header.name_size])
 
-    def _is_crowded(self) -> bool:
-        return self._state.records > 2 * self._heads and self._heads < memory.MAX_HEADS
+    def _entry(self, record: int, header: _Header) -> Entry:
+        start = record + NAME_AT + header.name_size
+        value = memory.DECODERS[header.kind](self._data[start : start + header.value_size])
+        return Entry(value, header.expires)
 
-    def _split_chain(self) -> None:
-        """Linear hashing: a new chain takes its records from one old chain, of the same bucket."""
-        words, old = self._arena.words, self._chain(self._heads)
-        self._stamp(self._heads)
-        self._set_heads(self._heads + 1)
-        handle, words[old] = words[old], 0
-        while handle:
-            following, chain = words[handle // 8], self._chain(self._hash(handle))
-            words[handle // 8], words[chain] = words[chain], handle
-            handle = following
+    def _living_in(self, record: int, header: _Header) -> str | None:
+        """Its store, unless it is dead."""
+        store = self._data[record + NAME_AT : record + NAME_AT + header.store_size].decode()
+        return store if header.version > self.words[self._stores[store] + _CLEARED_AT] else None
 
-    def _set_heads(self, count: int) -> None:
-        words = self._arena.words
-        words[memory.HEAD_MASK] = self._mask = (1 << (count - 1).bit_length()) - 1
-        words[memory.HEAD_COUNT] = self._heads = count
-
-    # Records
+    # Adding, moving and removing them
 
     def _add_store(self, store: str) -> int:
         head = self._stores[store] = self._arena.allocate(_STORE_SIZE) // 8
         self._lists.make_empty(head)
         return head
 
-    def _chain(self, hash: int) -> int:
-        """The word that leads to its first record."""
-        index = hash & self._mask
-        return HEADS + (index if index < self._heads else index & self._mask >> 1)
-
-    def _search(self, chain: int, name: bytes, head: int) -> int:
-        """The living record of that name, in the store whose list has that head, or 0."""
-        words, data = self._arena.words, self._data
-        handle = words[chain]
-        while handle:
-            following, version, _, _, name_size, _, _, _, _ = RECORD.unpack_from(data, handle)
-            start = handle + NAME_AT
-            if data[start : start + name_size] == name and version > words[head + _CLEARED_AT]:
-                break
-            handle = following
-        return handle
-
-    def _living_in(self, handle: int) -> str | None:
-        """Its store, unless it is dead."""
-        start, words = handle + NAME_AT, self._arena.words
-        store = self._data[start : start + RECORD.unpack_from(self._data, handle)[-1]].decode()
-        is_dead = words[handle // 8 + _VERSION] <= words[self._stores[store] + _CLEARED_AT]
-        return None if is_dead else store
-
-    def _resize(self, handle: int, fixed: int, old_length: int, length: int) -> int:
+    def _resize(self, record: int, fixed: int, old_length: int, length: int) -> int:
         """Give it a block for a value of another length. The old value may be lost."""
         old_block, block = block_size(fixed + old_length), block_size(fixed + length)
         if block == old_block:
-            return handle
+            return record
         target = self._arena.allocate(block)
-        self._move(handle, target, with_value=False)
-        self._arena.free(handle, old_block)
+        self._move(record, target, fixed)
+        self._arena.free(record, old_block)
         return target
 
-    def _move(self, source: int, target: int, with_value: bool = True) -> None:
-        _, _, expires, _, name_size, length, _, _, _ = RECORD.unpack_from(self._data, source)
-        self._data.move(target, source, NAME_AT + name_size + (length if with_value else 0))
-        self._relink(source, target)
+    def _move(self, source: int, target: int, size: int) -> None:
+        header = self._header(source)
+        self._data.move(target, source, size)
+        self._relink(source, header, target)
         self._lists.replace(source // 8 + _IN_STORE, target // 8 + _IN_STORE)
-        if expires:
+        if header.expires:
             self._lists.replace(source // 8 + _IN_WHEEL, target // 8 + _IN_WHEEL)
 
-    def _relink(self, handle: int, replacement: int) -> None:
+    def _remove(self, record: int) -> int:
+        header = self._header(record)
+        self._relink(record, header, header.following)
+        self._lists.remove(record // 8 + _IN_STORE)
+        if header.expires:
+            self._lists.remove(record // 8 + _IN_WHEEL)
+        self._arena.free(record, block_size(NAME_AT + header.name_size + header.value_size))
+        return header.cost
+
+    def _relink(self, record: int, header: _Header, replacement: int) -> None:
         """Make whatever leads to this record in its chain lead to another."""
-        hash, words = self._hash(handle), self._arena.words
+        hash, words = self._hash(record, header), self._arena.words
         self._stamp(hash)
-        link = self._chain(hash)
-        while words[link] != handle:
+        link = HEADS + (hash & self._mask)
+        while words[link] != record:
             link = words[link] // 8
         words[link] = replacement
-
-    def _hash(self, handle: int) -> int:
-        _, _, _, _, name_size, _, _, _, _ = RECORD.unpack_from(self._data, handle)
-        return xxh3_64_intdigest(
-            self._data[handle + NAME_AT : handle + NAME_AT + name_size], self.id
-        )
 
 
 def revoke(versions_fd: int) -> None:

@@ -1,55 +1,32 @@
-"""The connections to the cache, as the master sees them, with their credit and their processes."""
+"""The connections to the cache, as the master sees them."""
 
-import functools
-import itertools
 import socket
-from collections import Counter
 from collections.abc import Callable
 
 import msgspec
 
 from rollcluster.cache import memory
+from rollcluster.cache.locks import Caller
 from rollcluster.errors import CacheError
 from rollcluster.settings import MB
 from rollcluster.wire import cache as wire
-from rollcluster.wire.peer import Peer, PeerState
+from rollcluster.wire.peer import Peer
 
 _ANSWER_BUFFER = 2 * MB
 
 
-class Writer:
-    def __init__(self, id: int, peer: Peer, pid: int, generation: int) -> None:
-        self.id = id
-        self.peer = peer
-        self.pid = pid
-        self.generation = generation
-        self.credit: Counter[str] = Counter()  # by store
+class Writer(msgspec.Struct, eq=False):
+    """A connection. Each process also has a silent one, its lifeline, which owns its locks."""
 
-    def answer(self, ticket: int, result: object, credit: wire.Credit | None = None) -> None:
-        if ticket:
-            self.peer.send(wire.Answer(ticket, result, None, credit))
-
-    def refuse(self, ticket: int, error: CacheError) -> None:
-        if ticket:
-            self.peer.send(wire.Answer(ticket, error=(type(error).__name__, str(error))))
-
-
-class WriterState(msgspec.Struct):
     id: int
-    peer: PeerState
+    peer: Peer
     pid: int
     generation: int
-    credit: dict[str, int]
-
-
-class WritersState(msgspec.Struct):
-    writers: list[WriterState] = []
-    lifelines: dict[int, PeerState] = {}
-    count: int = 0
-
-    def fds(self) -> list[int]:
-        peers = [writer.peer for writer in self.writers] + list(self.lifelines.values())
-        return [peer.fd for peer in peers]
+    credit: dict[str, int] = {}  # by store
+    watches: dict[int, wire.Source] = {}  # by token
+    is_behind: bool = False  # then the relay only notes what it misses
+    missed_stores: set[str] = set()
+    missed_topics: dict[str, wire.Published] = {}  # the last message of each
 
 
 class Writers:
@@ -57,73 +34,43 @@ class Writers:
 
     def __init__(
         self,
-        state: WritersState,
+        by_id: dict[int, Writer],
+        last_id: int,
         on_gone: Callable[[], None],
         on_flushed: Callable[[Writer], None],
     ) -> None:
-        self.by_id: dict[int, Writer] = {}
+        self.by_id = by_id
+        self.last_id = last_id
         self.gone: list[Writer] = []
-        self.gone_owners: list[int] = []  # processes, each numbered like its first writer
-        self._lifelines: dict[int, Peer] = {}
-        self._count = state.count
         self._on_gone = on_gone
         self._on_flushed = on_flushed
-        for each in state.writers:
-            writer = Writer(
-                each.id, Peer.adopt(each.peer, wire.to_writer), each.pid, each.generation
-            )
-            writer.credit.update(each.credit)
+        for writer in by_id.values():
             self._follow(writer)
-        for owner, lifeline in state.lifelines.items():
-            self._follow_owner(owner, Peer.adopt(lifeline, wire.to_writer))
-
-    def hand_over(self) -> WritersState:
-        return WritersState(
-            writers=[
-                WriterState(
-                    each.id, each.peer.hand_over(), each.pid, each.generation, {**each.credit}
-                )
-                for each in self.by_id.values()
-                if not each.peer.closed
-            ],
-            lifelines={owner: peer.hand_over() for owner, peer in self._lifelines.items()},
-            count=self._count,
-        )
 
     def add(self, peer: Peer, pid: int, generation: int) -> Writer:
-        for self._count in itertools.count(self._count + 1):  # noqa: B020
-            id = self._count % memory.MAX_WRITER + 1
-            if id not in self.by_id and id not in self._lifelines:
-                break
+        self.last_id = self.last_id % memory.MAX_WRITER + 1
+        while self.last_id in self.by_id:
+            self.last_id = self.last_id % memory.MAX_WRITER + 1
+        writer = self.by_id[self.last_id] = Writer(self.last_id, peer, pid, generation)
         peer.channel.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _ANSWER_BUFFER)
-        return self._follow(Writer(id, peer, pid, generation))
+        self._follow(writer)
+        return writer
 
-    def new_lifeline(self, owner: int) -> socket.socket:
-        """The end that the process is to keep."""
-        ours, theirs = socket.socketpair()
-        self._follow_owner(owner, Peer(ours, wire.to_writer))
-        return theirs
+    def reply(self, caller: Caller, outcome: object, credit: wire.Credit | None = None) -> None:
+        """`outcome` is a result or a CacheError."""
+        id, ticket = caller
+        if ticket and (writer := self.by_id.get(id)):
+            writer.peer.send(answer(ticket, outcome, credit))
 
-    def disconnect_all(self) -> None:
-        for peer in [*(writer.peer for writer in self.by_id.values()), *self._lifelines.values()]:
-            peer.close()
-
-    def _follow(self, writer: Writer) -> Writer:
+    def _follow(self, writer: Writer) -> None:
         def leave() -> None:
             self.gone.append(writer)
             self._on_gone()
 
-        self.by_id[writer.id] = writer
-        writer.peer.take_over(
-            on_close=leave, on_flushed=functools.partial(self._on_flushed, writer)
-        )
-        return writer
+        writer.peer.take_over(on_close=leave, on_flushed=lambda: self._on_flushed(writer))
 
-    def _follow_owner(self, owner: int, lifeline: Peer) -> None:
-        def leave() -> None:
-            del self._lifelines[owner]
-            self.gone_owners.append(owner)
-            self._on_gone()
 
-        self._lifelines[owner] = lifeline
-        lifeline.take_over(on_close=leave)
+def answer(ticket: int, outcome: object, credit: wire.Credit | None = None) -> wire.Answer:
+    if isinstance(outcome, CacheError):
+        return wire.Answer(ticket, error=(type(outcome).__name__, str(outcome)))
+    return wire.Answer(ticket, outcome, credit=credit)
