@@ -4,48 +4,23 @@ import msgspec
 
 from rollcluster.common.background import spawn
 from rollcluster.control.access import Access
-from rollcluster.control.health import Health
-from rollcluster.control.model import HostHealth
 from rollcluster.errors import NotRunning
 from rollcluster.master.history import RolloutRecord
 from rollcluster.master.ipc import Handlers
 from rollcluster.master.processes.supervisor import Supervisor
-from rollcluster.settings import Settings
 from rollcluster.wire.messages import Steer, Steered
 from rollcluster.wire.peer import Peer
 
 
 class ControlService:
-    def __init__(self, supervisor: Supervisor, health: Health, access: Access) -> None:
+    def __init__(self, supervisor: Supervisor, access: Access) -> None:
         self._supervisor = supervisor
-        self._health = health
         self._access = access
         self.waiting: dict[Peer, Steer] = {}  # a restart passes these to the next master
 
     @property
     def handlers(self) -> Handlers:
         return {Steer: self._hear_steer}
-
-    @property
-    def settings(self) -> Settings:
-        """Those of the release that serves."""
-        return self._supervisor.releases.settings
-
-    def reload(self) -> RolloutRecord:
-        return self._supervisor.reload()
-
-    async def rollback(self, to: str | None) -> RolloutRecord:
-        """Raises ConfigError with the reason if it is not possible."""
-        return await self._supervisor.rollback(to)
-
-    def reset(self) -> None:
-        self._supervisor.reset()
-
-    def switch_service(self, name: str, on: bool) -> None:
-        self._supervisor.switch_service(name, on)
-
-    def health(self) -> HostHealth:
-        return self._health.summary()
 
     def end_waits(self) -> None:
         """A restart is about to end their workers, so they are told that the rollout is queued."""

@@ -10,13 +10,13 @@ from copy import copy
 from rollcluster.common.background import spawn
 from rollcluster.control.model import HostRollback, RolloutStatus
 from rollcluster.control.rollback import staying
-from rollcluster.control.service import ControlService
 from rollcluster.errors import CacheError, ConfigError, NotRunning, RollclusterError
 from rollcluster.fleet.bus import Bus
 from rollcluster.fleet.leases import FleetLease
 from rollcluster.fleet.membership import Membership
 from rollcluster.fleet.shared_cache import SharedCache
 from rollcluster.master.history import History, RolloutRecord
+from rollcluster.master.processes.supervisor import Supervisor
 from rollcluster.wire import hosts as wire
 from rollcluster.wire.messages import Failure
 
@@ -30,13 +30,13 @@ _RESET_WAIT = 5
 
 class FleetCommands:
     def __init__(
-        self, bus: Bus, membership: Membership, cache: SharedCache, service: ControlService
+        self, bus: Bus, membership: Membership, cache: SharedCache, supervisor: Supervisor
     ) -> None:
         self.history = History()
         self._bus = bus
         self._membership = membership
         self._cache = cache
-        self._service = service
+        self._supervisor = supervisor
         self._ids = itertools.count(1)
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Queue[wire.Done]] = {}
@@ -71,9 +71,8 @@ class FleetCommands:
         )
 
     async def roll_all(self, kind: wire.RollKind, to: str | None) -> RolloutRecord:
-        lease = FleetLease(
-            self._cache, "reload", self._bus.id, self._service.settings.cluster_lease
-        )
+        term = self._supervisor.releases.settings.cluster_lease
+        lease = FleetLease(self._cache, "reload", self._bus.id, term)
         while not await lease.take():
             if lease.rival is None:
                 raise NotRunning(f"cannot begin a {kind} of all hosts; check NATS, and try again")
@@ -206,17 +205,19 @@ class FleetCommands:
             self._bus.send(host, done)
 
     async def _carry_out(self, order: wire.Command) -> wire.Done:
-        service = self._service
+        supervisor = self._supervisor
         try:
             if isinstance(order, wire.SwitchService):
-                service.switch_service(order.name, order.on)
+                supervisor.switch_service(order.name, order.on)
                 return wire.Done(order.id)
             if isinstance(order, wire.Reset):
                 self._abandoned = self.leading()
-                service.reset()
+                supervisor.reset()
                 return wire.Done(order.id)
             record = (
-                service.reload() if order.kind == "reload" else await service.rollback(order.to)
+                supervisor.reload()
+                if order.kind == "reload"
+                else await supervisor.rollback(order.to)
             )
         except RollclusterError as error:
             return wire.Done(order.id, str(error))

@@ -8,8 +8,8 @@ from nats.aio.client import Client
 
 from rollcluster.cache.server.server import CacheServer
 from rollcluster.common.background import keep_running, spawn, wait_until
+from rollcluster.control.health import Health
 from rollcluster.control.model import FleetStatus, Incident
-from rollcluster.control.service import ControlService
 from rollcluster.fleet.bus import Bus
 from rollcluster.fleet.commands import FleetCommands
 from rollcluster.fleet.compaction import keep_log_short
@@ -22,7 +22,7 @@ from rollcluster.fleet.shared_cache import SharedCache
 from rollcluster.fleet.stream import Stream
 from rollcluster.master.directory import Directory
 from rollcluster.master.ipc import Handlers
-from rollcluster.settings import Settings
+from rollcluster.master.processes.supervisor import Supervisor
 from rollcluster.tasks.server.broker import Broker
 from rollcluster.wire import hosts as wire
 from rollcluster.wire.fleet import Lease
@@ -35,14 +35,15 @@ _INCIDENTS_TOLD = _CAUSES_TOLD = 3
 class FleetMember:
     def __init__(
         self,
-        settings: Settings,
-        app: str,
+        supervisor: Supervisor,
+        health: Health,
         cache: CacheServer,
         broker: Broker,
         directory: Directory,
-        service: ControlService,
     ) -> None:
-        self._service = service
+        settings, app = supervisor.resources.settings, supervisor.resources.registration.app
+        self._releases = supervisor.releases
+        self._health = health
         self._directory = directory
         self._broker = broker
         keys = FleetKeys(settings.secret or "", settings.fleet)
@@ -53,12 +54,12 @@ class FleetMember:
         self._cache = SharedCache(connection, self._stream, cache, lambda: directory.own)
         self._tasks = RemoteTasks(bus, broker)
         self._membership = Membership(bus, self._heartbeat, self._follow_membership)
-        self._commands = FleetCommands(bus, self._membership, self._cache, service)
+        self.commands = FleetCommands(bus, self._membership, self._cache, supervisor)
         self._running: list[asyncio.Task[None]] = []
-        self.history = self._commands.history
-        self.roll_all = self._commands.roll_all
-        self.reset_all = self._commands.reset_all
-        self.switch_service = self._commands.switch_service
+        self.history = self.commands.history
+        self.roll_all = self.commands.roll_all
+        self.reset_all = self.commands.reset_all
+        self.switch_service = self.commands.switch_service
         self.ipc_handlers: Handlers = {Lease: self._lend}
         directory.watch(self._membership.beat_soon)
         broker.watch(self._membership.beat_soon)
@@ -114,7 +115,7 @@ class FleetMember:
                 await asyncio.gather(*self._lending)  # so that another host takes over at once
 
     def _lend(self, peer: Peer, lease: Lease, _: int) -> None:
-        term = self._service.settings.cluster_lease
+        term = self._releases.settings.cluster_lease
         task = spawn(FleetLease(self._cache, lease.name, self._bus.id, term).lend(peer))
         self._lending.add(task)
         task.add_done_callback(self._lending.discard)
@@ -124,8 +125,8 @@ class FleetMember:
             connected=self._connection.is_up,
             problem=self._cache.problem,
             hosts=self._membership.hosts(),
-            rollback=self._commands.rollback_plan(),
-            rollouts=self._commands.rollouts(),
+            rollback=self.commands.rollback_plan(),
+            rollouts=self.commands.rollouts(),
         )
 
     async def _session(self, client: Client) -> None:
@@ -152,13 +153,13 @@ class FleetMember:
         self._membership.beat_soon()
 
     def _heartbeat(self) -> wire.Heartbeat:
-        health = self._service.health()
+        health = self._health.summary()
         if (problem := self._cache.problem) and health.state == "serving":
             health = replace(health, state="degraded", problems=(f"shared writes fail: {problem}",))
         health = replace(
             health,
             incidents=tuple(map(_abridged, health.incidents[-_INCIDENTS_TOLD:])),
-            leading=self._commands.leading(),
+            leading=self.commands.leading(),
         )
         return wire.Heartbeat(
             self._directory.own,

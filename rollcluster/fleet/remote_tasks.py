@@ -109,8 +109,8 @@ class RemoteTasks:
         if not offer.workers or self._broker.is_leaving:
             dispatcher.close(executor)
             return
-        performance = executor.performance.or_new(offer.performance, offer.enforced)
-        executor.update(offer.workers, offer.tasks, performance)
+        executor.width, executor.tasks, executor.is_open = offer.workers, offer.tasks, True
+        executor.performance = executor.performance.or_new(offer.performance, offer.enforced)
         dispatcher.learn_tasks(offer.tasks)
 
     def _hear_answer(self, _: str, answer: Part | Fault) -> None:

@@ -58,7 +58,7 @@ class Master:
         # What operators use
         self.access = Access(self.releases, state.token)
         self.health = Health(supervisor)
-        self.service = ControlService(supervisor, self.health, self.access)
+        self.service = ControlService(supervisor, self.access)
         self.restart = Restart(supervisor, self.broker)
         self.restart.before_workers_leave = self.service.end_waits
         self.fleet = self._build_fleet() if settings.cluster else None
@@ -79,9 +79,7 @@ class Master:
             from rollcluster.fleet.member import FleetMember as Fleet
         except ModuleNotFoundError:
             raise ConfigError("cluster needs nats-py; install rollcluster's `nats` extra") from None
-        resources = self.resources
-        app = resources.registration.app
-        return Fleet(resources.settings, app, self.cache, self.broker, self.directory, self.service)
+        return Fleet(self.supervisor, self.health, self.cache, self.broker, self.directory)
 
 
 async def repeat(ticks: Sequence[Callable[[], None]]) -> None:
