@@ -114,7 +114,7 @@ class ServiceStatus(Struct, frozen=True, kw_only=True):
     resources: dict[str, IndexStatus]
 
 
-class Totals(Struct, frozen=True, kw_only=True):
+class Totals(Struct, kw_only=True):
     """Counters. They outlast reloads and restarts."""
 
     requests: int = 0

@@ -4,11 +4,9 @@ import functools
 import itertools
 import re
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
-
-import msgspec
+from typing import NamedTuple
 
 from rollcluster.common.activity import BOUNDS, FailedRequest, Histogram
 from rollcluster.control.model import Cause, Crash, Identity, Incident, Timings, Totals
@@ -20,17 +18,6 @@ CRASHES_KEPT = 20
 
 # What differs between two crashes of one cause: the worker's name, and its requests' ages.
 _PARTICULARS = re.compile(r"^worker \S+ \(.*?generation \d+\) (was )?| \(\d+s\)")
-
-Total = Literal[
-    "requests",
-    "errors",
-    "task_calls",
-    "task_faults",
-    "crashes",
-    "recycles",
-    "reloads_complete",
-    "reloads_failed",
-]
 
 
 class TrafficSample(NamedTuple):
@@ -63,22 +50,18 @@ class Statistics:
         self.crashes = deque(crashes, maxlen=CRASHES_KEPT)
         self.incidents = Incidents(time.time(), incidents)
         self.latency = self.queue_wait = _timings(Histogram(), Histogram())
-        self._totals = Counter(msgspec.structs.asdict(totals))
+        self.totals = totals
         self._of_departed = Histograms()
-        self._recent = deque([Histograms()], maxlen=PERCENTILE_SECONDS)
+        self._recent = deque([Histograms()], maxlen=PERCENTILE_SECONDS + 1)
         self._sampled = self._now()
         self._failed: list[Cause] = []  # since then
         self._generation = 0  # that serves
 
-    @property
-    def totals(self) -> Totals:
-        return Totals(**self._totals)
-
-    def count(self, total: Total, amount: int = 1) -> None:
-        self._totals[total] += amount
+    def count(self, total: str, amount: int = 1) -> None:
+        setattr(self.totals, total, getattr(self.totals, total) + amount)
 
     def count_crash(self, crash: Crash) -> None:
-        self.count("crashes")
+        self.totals.crashes += 1
         self.crashes.append(crash)
         # A fork that failed cost no request, nor did a release that was refused.
         if crash.pid and (crash.has_served or crash.generation == self._generation):
