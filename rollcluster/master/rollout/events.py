@@ -1,3 +1,0 @@
-from rollcluster.wire.messages import Failure
-
-__all__ = ["Failure"]
