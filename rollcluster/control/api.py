@@ -24,7 +24,7 @@ from rollcluster.wire.messages import WEB, is_on
 from rollcluster.wire.tasks import Fault, Part, Submit
 
 if TYPE_CHECKING:
-    from rollcluster.fleet.member import FleetMember as Fleet
+    from rollcluster.fleet.commands import FleetCommands
 
 log = logging.getLogger("rollcluster")
 
@@ -209,10 +209,10 @@ class ControlApi:
     def _history_for(self, request: Request) -> History:
         return self._require_fleet().history if _is_set(request, "all") else self._master.history
 
-    def _require_fleet(self) -> "Fleet":
+    def _require_fleet(self) -> "FleetCommands":
         if self._master.fleet is None:
             raise ConfigError("this cluster is not in a fleet; leave out --all, or use --cluster")
-        return self._master.fleet
+        return self._master.fleet.commands
 
     # Pools and tasks
 

@@ -34,12 +34,6 @@ class RolloutRecord:
     def is_over(self) -> bool:
         return self.status.state in ("complete", "failed")
 
-    def describe(self) -> RolloutStatus:
-        return replace(self.status)
-
-    def set_progress(self, done: int, total: int) -> None:
-        self.status.done, self.status.total = done, total
-
     def set_release(self, release: Identity) -> None:
         self.status.release = release
 
