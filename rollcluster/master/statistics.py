@@ -57,9 +57,6 @@ class Statistics:
         self._failed: list[Cause] = []  # since then
         self._generation = 0  # that serves
 
-    def count(self, total: str, amount: int = 1) -> None:
-        setattr(self.totals, total, getattr(self.totals, total) + amount)
-
     def count_crash(self, crash: Crash) -> None:
         self.totals.crashes += 1
         self.crashes.append(crash)

@@ -268,12 +268,14 @@ class Supervisor:
         record.finish(failure)
         if record.kind == "start" or self.machine.current is None:
             return
-        self.statistics.count("reloads_failed" if failure else "reloads_complete")
         if failure is None:
+            self.statistics.totals.reloads_complete += 1
             status = record.status
             outcome = f"generation {status.generation} in {status.seconds:.2f}s"
             log.info("%s complete: %s, from %s", record.kind, outcome, status.release)
-        elif self.machine.stopping:
+            return
+        self.statistics.totals.reloads_failed += 1
+        if self.machine.stopping:
             log.info("%s failed: %s", record.kind, failure.reason)
         else:
             serving = {w.state.generation for w in self.workers if w.state.phase is Phase.SERVING}

@@ -226,7 +226,7 @@ class Workers:
     def _count_recycle(self, worker: WorkerProcess, reason: str) -> None:
         if worker.state.phase is not Phase.DRAINING and not worker.state.is_near_limit:
             log.info("recycling worker %s: %s", worker, reason)
-            self._statistics.count("recycles")
+            self._statistics.totals.recycles += 1
 
     def _report_exit(self, worker: WorkerProcess, failure: Failure) -> None:
         state, rollout = worker.state, self._machine.rollout
@@ -281,12 +281,16 @@ class Workers:
                 self.connections.place(message, fds, worker)
 
     def _count(self, worker: WorkerProcess, report: wire.StatusReport) -> None:
-        state, statistics = worker.state, self._statistics
+        state, totals = worker.state, self._statistics.totals
         before, state.answered = state.answered, Tally(report.requests, report.errors)
         done, failed = state.answered.since(before)
-        statistics.count("task_calls" if worker.is_service else "requests", done)
-        statistics.count("task_faults" if worker.is_service else "errors", failed)
-        statistics.count_failures(str(state.slot), worker.release.identity, report.failures)
+        if worker.is_service:
+            totals.task_calls += done
+            totals.task_faults += failed
+        else:
+            totals.requests += done
+            totals.errors += failed
+        self._statistics.count_failures(str(state.slot), worker.release.identity, report.failures)
 
     async def _admit(self, worker: WorkerProcess, ready: wire.Ready) -> None:
         try:
