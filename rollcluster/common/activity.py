@@ -9,9 +9,10 @@ import mmap
 import os
 import re
 import struct
-from bisect import bisect_left
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 # The histograms' upper bounds in seconds. One more bucket takes what is above the last.
@@ -26,7 +27,8 @@ _SLOTS_USED = struct.Struct("Q")
 # The method, the target, whether it is a stream, and the start.
 # The start is written last, and is 0 in a free slot.
 _SLOT = struct.Struct("16p231p?d")
-_START_AT = _SLOT.size - 8
+_NO_START = struct.pack("d", 0)
+_START_AT = _SLOT.size - len(_NO_START)
 _STREAM_AT = _START_AT - 1
 
 _LATENCY_AT = 0
@@ -37,7 +39,6 @@ _HEADER_SIZE = _SLOTS_USED_AT + _SLOTS_USED.size
 _FILE_SIZE = _HEADER_SIZE + MAX_SHOWN * _SLOT.size  # only the pages in use take memory
 
 _UNPRINTABLE = re.compile(rb"[^!-~]")
-_write_slot = _SLOT.pack_into
 
 
 class Histogram(NamedTuple):
@@ -50,14 +51,9 @@ class Histogram(NamedTuple):
 
     @classmethod
     def of(cls, samples: Sequence[float]) -> "Histogram":
-        counts = [0] * _BUCKETS
-        first = BOUNDS[0]
-        # Samples are many only if most are quick, so those are counted all at once.
-        slow = [sample for sample in samples if sample > first]
-        counts[0] = len(samples) - len(slow)
-        for sample in slow:
-            counts[bisect_left(BOUNDS, sample)] += 1
-        return cls(tuple(counts), sum(samples))
+        ordered = sorted(samples)
+        ends = [0, *(bisect_right(ordered, bound) for bound in BOUNDS), len(ordered)]
+        return cls(tuple(end - start for start, end in pairwise(ends)), sum(samples))
 
 
 class RunningRequest(NamedTuple):
@@ -88,9 +84,6 @@ class Activity(NamedTuple):
         return min(len(self.running), self.threads)
 
 
-RequestSlot = tuple[int, int]  # its offset in the file, and the index of its start
-
-
 class ActivityWriter:
     """The worker's side. Any thread may record, and one at a time may publish."""
 
@@ -99,9 +92,8 @@ class ActivityWriter:
         if fd is not None:
             os.ftruncate(fd, _FILE_SIZE)
         self._memory = mmap.mmap(-1 if fd is None else fd, _FILE_SIZE)
-        self._starts = memoryview(self._memory)[_START_AT:].cast("d")
         self._unused = iter(range(MAX_SHOWN))
-        self._free: list[RequestSlot] = []
+        self._free: list[int] = []  # slots, each by its offset in the file
         self._latencies: list[float] = []
         self._waits: list[float] = []
         self._latency = self._queue_wait = Histogram()
@@ -115,22 +107,22 @@ class ActivityWriter:
         """How many have ended."""
         return sum(self._latency.counts) + len(self._latencies)
 
-    def begin(self, method: bytes, target: bytes, now: float) -> RequestSlot:
+    def begin(self, method: bytes, target: bytes, now: float) -> int:
         """Show a request, and return its slot for `end`. Readers leave out the target's query."""
         try:
             slot = self._free.pop()
         except IndexError:
             slot = self._new_slot()
-        _write_slot(self._memory, slot[0], method, target, False, now)
+        _SLOT.pack_into(self._memory, slot, method, target, False, now)
         return slot
 
-    def end(self, slot: RequestSlot, seconds: float) -> None:
-        self._starts[slot[1]] = 0.0
+    def end(self, slot: int, seconds: float) -> None:
+        self._memory[slot + _START_AT : slot + _SLOT.size] = _NO_START
         self._free.append(slot)
         self._latencies.append(seconds)
 
-    def mark_stream(self, slot: RequestSlot) -> None:
-        self._memory[slot[0] + _STREAM_AT] = True
+    def mark_stream(self, slot: int) -> None:
+        self._memory[slot + _STREAM_AT] = True
 
     def count_error(self, method: bytes = b"", target: bytes = b"") -> None:
         """A request got a 5xx, or its answer broke off because the app raised."""
@@ -175,12 +167,11 @@ class ActivityWriter:
         slots = self._memory[_HEADER_SIZE : _HEADER_SIZE + used * _SLOT.size]
         return _running(slots, slots)
 
-    def _new_slot(self) -> RequestSlot:
+    def _new_slot(self) -> int:
         number = next(self._unused, MAX_SHOWN - 1)
         (used,) = _SLOTS_USED.unpack_from(self._memory, _SLOTS_USED_AT)
         _SLOTS_USED.pack_into(self._memory, _SLOTS_USED_AT, max(used, number + 1))
-        offset = _HEADER_SIZE + number * _SLOT.size
-        return offset, offset // 8
+        return _HEADER_SIZE + number * _SLOT.size
 
 
 def read_activity(fd: int) -> Activity:

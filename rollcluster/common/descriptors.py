@@ -1,6 +1,7 @@
 """Handles descriptors that other code, or other processes, also hold."""
 
 import ctypes
+import errno
 import fcntl
 import os
 import resource
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 
 from rollcluster.common import native
 
+OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 LOW_DESCRIPTORS = 128  # `lift` leaves these alone, so a worker with few clients pays nothing
 _SELECT_LIMIT = 1024
 _MFD_CLOEXEC = 1
@@ -41,7 +43,7 @@ def lift(fd: int) -> int:
     """Move one of ours above what `select()` can take, to keep the numbers below for the app."""
     if not LOW_DESCRIPTORS <= fd < _SELECT_LIMIT:
         return fd
-    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 2 * _SELECT_LIMIT:
+    if _limit() < 2 * _SELECT_LIMIT:
         return fd
     try:
         lifted = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, _SELECT_LIMIT)
@@ -51,8 +53,27 @@ def lift(fd: int) -> int:
     return lifted
 
 
+def connection_budget() -> int:
+    """Connections should stay below this number, so that the app has some left."""
+    limit = _limit()
+    return limit - min(max(limit // 8, 8), 256)
+
+
+def are_spent() -> bool:
+    """Whether connections have gone over their budget, by a quarter of what that leaves."""
+    try:
+        next_free = lift(os.eventfd(0, os.EFD_CLOEXEC))
+    except OSError:
+        return True
+    native.close(next_free)
+    budget = connection_budget()
+    return next_free >= budget + (_limit() - budget) // 4
+
+
 def open_socket(fd: int) -> socket.socket:
     """Take over a descriptor that is already non-blocking."""
+    if not hasattr(socket, "SO_DOMAIN"):  # off Linux
+        return socket.socket(fileno=fd)
     with borrowed_socket(fd) as sock:
         family = sock.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN)
     return _wrap(fd, family)
@@ -66,6 +87,11 @@ def borrowed_socket(fd: int) -> Iterator[socket.socket]:
         yield sock
     finally:
         sock.detach()
+
+
+def _limit() -> int:
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return soft
 
 
 def _wrap(fd: int, family: int) -> socket.socket:

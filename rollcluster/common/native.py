@@ -68,19 +68,24 @@ class Event:
     """Works between real threads. While the main one waits, the app's greenlets still run."""
 
     def __init__(self) -> None:
-        self._fd = os.eventfd(0, os.EFD_CLOEXEC)
+        self._outlet, self._inlet = os.pipe()
         self._is_set = False
+
+    def fileno(self) -> int:
+        """Readable once it is set."""
+        return self._outlet
 
     def is_set(self) -> bool:
         return self._is_set
 
     def set(self) -> None:
-        self._is_set = True
-        os.eventfd_write(self._fd, 1)
+        if not self._is_set:
+            self._is_set = True
+            os.write(self._inlet, b".")
 
     def wait(self, timeout: float | None = None) -> bool:
         poller = select.poll() if get_ident() == _main_thread else poll()
-        poller.register(self._fd, select.POLLIN)
+        poller.register(self._outlet, select.POLLIN)
         return bool(poller.poll(None if timeout is None else timeout * 1000))
 
 

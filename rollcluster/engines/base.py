@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 from rollcluster import hooks
+from rollcluster.app.steering import ControlRoutes
 from rollcluster.common import native
 from rollcluster.common.activity import ActivityWriter
 from rollcluster.common.descriptors import open_socket
@@ -175,6 +176,7 @@ class HttpEngine(Engine):
         self.on_release = setup.on_release
         self.tls = prepared()
         self.proxies = Proxies(settings)
+        self.control = ControlRoutes(settings)
         self.limit = RequestLimit()
         self.pulse_due = math.inf  # an event loop moves this on for as long as it runs
 

@@ -76,9 +76,9 @@ class Proxies(AllowList):
 
         As under gunicorn, `*` never lets a stranger choose REMOTE_ADDR.
         """
-        peer = environ["REMOTE_ADDR"]
-        if not self.trusts(environ.get(SOCKET_PEER, peer)):
+        if not self._is_from_proxy(environ):
             return True
+        peer = environ["REMOTE_ADDR"]
         if self._is_listed(peer) and (client := self.client_and_port(environ.get(_FOR, ""))):
             environ["REMOTE_ADDR"], environ["REMOTE_PORT"] = client[0], str(client[1])
         claims = {
@@ -91,13 +91,13 @@ class Proxies(AllowList):
         return len(claims) < 2
 
     def underscored(
-        self, fields: Iterable[tuple[bytes, bytes]], from_proxy: bool
+        self, fields: Iterable[tuple[bytes, bytes]], environ: WSGIEnvironment
     ) -> Iterator[tuple[str, str]]:
         """The environ's key and value for each field with an underscore that may reach the app.
 
         Others could pass for a proxy's, as X_Forwarded_For would. Raises ValueError to refuse.
         """
-        names = self._forwarder_names if from_proxy else set()
+        names = self._forwarder_names if self._is_from_proxy(environ) else set()
         for name, value in fields:
             if b"_" not in name:
                 continue
@@ -106,6 +106,9 @@ class Proxies(AllowList):
                 yield _key(text), value.decode("latin-1")
             elif self._header_map == "refuse":
                 raise ValueError(f"the header {text} has an underscore in its name")
+
+    def _is_from_proxy(self, environ: WSGIEnvironment) -> bool:
+        return self.trusts(environ.get(SOCKET_PEER, environ["REMOTE_ADDR"]))
 
 
 def _key(name: str) -> str:

@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import socket
 import ssl
 import threading
 import time
@@ -24,6 +23,7 @@ log = logging.getLogger("rollcluster")
 CHECK_EVERY = 1.0
 _VERIFY = {"none": ssl.CERT_NONE, "optional": ssl.CERT_OPTIONAL, "required": ssl.CERT_REQUIRED}
 _VERSIONS = {"TLSv1": 0x301, "TLSv1.1": 0x302, "TLSv1.2": 0x303, "TLSv1.3": 0x304}
+_PEM_HEADER, _PEM_FOOTER = "-----BEGIN CERTIFICATE-----", "-----END CERTIFICATE-----"
 _NAME_PARTS = {
     "commonName": "CN",
     "countryName": "C",
@@ -72,9 +72,6 @@ class Tls:
                 self._next_check = time.monotonic() + CHECK_EVERY
                 self._checking.release()
         return self._context
-
-    def wrap_socket(self, sock: socket.socket, **options: Any) -> ssl.SSLSocket:
-        return self.context.wrap_socket(sock, **options)
 
     def describe(self, session: ssl.SSLObject) -> dict[str, Any]:
         """A connection, as ASGI's TLS extension has it."""
@@ -150,8 +147,8 @@ def _as_file(text: str) -> Iterator[str]:
 
 
 def _first_certificate(text: str) -> str:
-    start = text.find(ssl.PEM_HEADER)
-    return text[start : text.find(ssl.PEM_FOOTER, start)] + ssl.PEM_FOOTER + "\n"
+    start, end = text.find(_PEM_HEADER), text.find(_PEM_FOOTER)
+    return text[start:end] + _PEM_FOOTER + "\n"
 
 
 def _distinguished_name(certificate: Any) -> str | None:

@@ -10,13 +10,12 @@ import math
 import os
 import ssl
 import sys
-from collections import OrderedDict
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
 from time import monotonic
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import gevent
 import gevent.socket
@@ -29,15 +28,9 @@ from rollcluster.engines.wsgi.connection import HttpConnection
 from rollcluster.engines.wsgi.context import thread_context
 from rollcluster.engines.wsgi.engine import WsgiEngine
 from rollcluster.engines.wsgi.response import WsgiResponse
-from rollcluster.engines.wsgi.scheduler import Turn
 
 _UNWIND_WAIT = 0.5  # for requests that were cut
 _LONGEST_REST = 2.0  # of an idle connection's greenlet, as with gunicorn's default keep-alive
-
-
-class _Resting(NamedTuple):
-    since: float
-    waiter: Waiter
 
 
 class GeventEngine(WsgiEngine):
@@ -48,7 +41,8 @@ class GeventEngine(WsgiEngine):
             self.capacity = self.settings.worker_connections or sys.maxsize
         self._hub = gevent.get_hub()
         self._arrivals = self._hub.loop.io(self._scheduler.fileno(), 1)
-        self._resting: OrderedDict[HttpConnection, _Resting] = OrderedDict()  # the oldest first
+        # Since when, and where, a connection's greenlet waits for its next turn.
+        self._resting: dict[HttpConnection, tuple[float, Waiter]] = {}
 
     def call_for_app(self, function: Callable[[], None]) -> None:
         done, errors = native.Lock(), []
@@ -118,61 +112,60 @@ class GeventEngine(WsgiEngine):
             greenlet.link_exception(lambda failed: self._hub.parent.throw(failed.exception))
         try:
             self._stopped.wait()
-            self._hub.loop.run_callback(self._end_resting, math.inf)
-            greenlets += self._busy.values()
-            gevent.killall(greenlets, block=False)
-            gevent.joinall(greenlets, timeout=_UNWIND_WAIT)
         finally:
             pulse.close()
             self.pulse_due = math.inf
+            self._end_resting(math.inf)
+            greenlets += self._busy.values()
+            gevent.killall(greenlets, block=False)
+            gevent.joinall(greenlets, timeout=_UNWIND_WAIT)
 
     def _pulse(self) -> None:
         self.pulse_due = monotonic() + PULSE
         self._end_resting(monotonic() - _LONGEST_REST)
 
-    def _take(self) -> Turn | None:
+    def _take(self) -> HttpConnection | None:
         return self._scheduler.take(partial(self._hub.wait, self._arrivals))
 
     def _dispatch(self) -> None:
         """As under gunicorn, a greenlet serves one connection, so no other sees its locals."""
         places = Semaphore(self.capacity)
-        while places.acquire() and (turn := self._take()):
-            if resting := self._resting.pop(turn.connection, None):
-                self._hub.loop.run_callback(resting.waiter.switch, turn)
+        while places.acquire() and (connection := self._take()):
+            if connection in self._resting:
+                self._wake(connection, has_turn=True)
             else:
-                gevent.spawn(self._serve_connection, turn, places)
+                gevent.spawn(self._serve_connection, connection, places)
             gevent.sleep(0)  # it runs until it waits, so a worker that computes takes no more
 
-    def _serve_connection(self, turn: Turn | None, places: Semaphore) -> None:
-        greenlet, waiter = gevent.getcurrent(), Waiter()
-        while turn:
-            connection = turn.connection
+    def _serve_connection(self, connection: HttpConnection, places: Semaphore) -> None:
+        while True:
             try:
-                self._take_turn(turn, greenlet)
+                self._take_turn(connection, gevent.getcurrent())
             finally:
                 places.release()
             if connection not in self._connections.open:
                 return
-            waiter.clear()
-            self._resting[connection] = _Resting(monotonic(), waiter)
-            turn = waiter.get()
+            waiter = Waiter()
+            self._resting[connection] = monotonic(), waiter
+            if not waiter.get():
+                return
 
     def _end_resting(self, before: float) -> None:
-        """On the hub. The connections stay, but what the app keeps in their locals is freed."""
-        while self._resting:
-            connection, resting = next(iter(self._resting.items()))
-            if resting.since >= before:
-                return
-            del self._resting[connection]
-            resting.waiter.switch(None)
+        """The connections stay, but what the app keeps in their greenlets' locals is freed."""
+        for connection in [each for each, (since, _) in self._resting.items() if since < before]:
+            self._wake(connection, has_turn=False)
+
+    def _wake(self, connection: HttpConnection, *, has_turn: bool) -> None:
+        _, waiter = self._resting.pop(connection)
+        self._hub.loop.run_callback(waiter.switch, has_turn)
 
     def _work_in_turn(self, lead: Semaphore) -> None:
         while True:
             with lead:
-                turn = self._take()
-            if not turn:
+                connection = self._take()
+            if not connection:
                 return
-            self._take_turn(turn, gevent.getcurrent())
+            self._take_turn(connection, gevent.getcurrent())
             gevent.sleep(0)
 
     def _frame_of(self, thread: Any) -> FrameType | None:

@@ -26,16 +26,21 @@ class Sink(Protocol):
 
 
 class FileSpan:
-    """The unsent part of a file. It owns the file."""
+    """The unsent part of a file, of which it has its own descriptor."""
 
-    def __init__(self, file: io.FileIO, offset: int, end: int) -> None:
-        self._file = file
+    def __init__(self, fd: int, offset: int, end: int) -> None:
+        self._file = io.FileIO(lift(os.dup(fd)), "r+")
         self.offset = offset
         self.end = end
 
     @property
     def unsent(self) -> int:
         return self.end - self.offset
+
+    @property
+    def disk(self) -> int:
+        """The room that the file takes only because we hold it."""
+        return self.end
 
     def send(self, sink: Sink, most: int) -> int:
         sent = sink.send_file(self._file.fileno(), self.offset, min(self.unsent, most))
@@ -53,17 +58,18 @@ class StableFile(FileSpan):
     """
 
     def __init__(self, fd: int, offset: int, end: int) -> None:
-        super().__init__(io.FileIO(lift(os.dup(fd))), offset, end)  # the app will close its own
+        super().__init__(fd, offset, end)
         self._version = self._current_version()
+
+    @property
+    def disk(self) -> int:
+        facts = os.fstat(self._file.fileno())
+        return 0 if facts.st_nlink else facts.st_size  # the app has deleted it
 
     def send(self, sink: Sink, most: int) -> int:
         if self._current_version() != self._version:
             raise EOFError("the file was changed while it was sent")
         return super().send(sink, most)
-
-    def deleted_size(self) -> int:
-        facts = os.fstat(self._file.fileno())
-        return 0 if facts.st_nlink else facts.st_size
 
     def _current_version(self) -> tuple[int, int]:
         facts = os.fstat(self._file.fileno())
@@ -75,7 +81,7 @@ class Spool(FileSpan):
 
     def __init__(self) -> None:
         with tempfile.TemporaryFile(buffering=0) as file:
-            super().__init__(io.FileIO(lift(os.dup(file.fileno())), "r+"), 0, 0)
+            super().__init__(file.fileno(), 0, 0)
 
     def append(self, data: bytes | memoryview) -> None:
         """Add all of it, or raise and add nothing."""
@@ -89,15 +95,14 @@ class Spool(FileSpan):
             raise
         self.end += written
 
-    def append_from(self, fd: int, offset: int, end: int) -> None:
-        """Add a copy of part of a file, or of as much of it as is still there."""
-        self._file.seek(self.end)
+    def reader(self) -> BinaryIO:
+        return io.BufferedReader(self._file, _READ_BUFFER)
+
+    def copy_from(self, fd: int, offset: int, end: int) -> None:
+        """Begin with part of a file, or as much of that as is still there."""
         while copied := os.sendfile(self._file.fileno(), fd, offset, end - offset):
             offset += copied
             self.end += copied
-
-    def reader(self) -> BinaryIO:
-        return io.BufferedReader(self._file, _READ_BUFFER)
 
 
 def preserve(fd: int, offset: int, end: int) -> FileSpan:
@@ -107,7 +112,7 @@ def preserve(fd: int, offset: int, end: int) -> FileSpan:
         return StableFile(fd, offset, end)
     copy = Spool()
     try:
-        copy.append_from(fd, offset, end)
+        copy.copy_from(fd, offset, end)
     except OSError:
         copy.close()
         raise
@@ -117,7 +122,7 @@ def preserve(fd: int, offset: int, end: int) -> FileSpan:
 class MemorySpan:
     """The unsent part of a chunk. The whole chunk stays in memory until all is sent."""
 
-    def __init__(self, data: bytes, offset: int) -> None:
+    def __init__(self, data: bytes, offset: int = 0) -> None:
         self.rest = memoryview(data)[offset:]
         self.memory = len(data) + PART_OVERHEAD
 
@@ -131,36 +136,30 @@ class MemorySpan:
         return sent
 
 
+Span = MemorySpan | FileSpan
+
+
 class OutputBuffer:
     """What a client has yet to take, in order."""
 
     def __init__(self) -> None:
-        self._parts: deque[MemorySpan | FileSpan] = deque()
-        self._apps_files: set[StableFile] = set()
+        self._parts: deque[Span] = deque()
         self.unsent = 0
         self.memory = 0
-        self.disk = 0
 
-    def add(self, data: bytes, offset: int = 0) -> None:
-        self.unsent += len(data) - offset
-        last = self._parts[-1] if self._parts else None
-        if isinstance(last, MemorySpan) and last.unsent + len(data) < _SMALL_PART:
-            data, offset = bytes(last.rest) + data[offset:], 0
-            self._forget(self._parts.pop())
-        self._parts.append(part := MemorySpan(data, offset))
-        self.memory += part.memory
+    @property
+    def disk(self) -> int:
+        return sum(part.disk for part in self._parts if isinstance(part, FileSpan))
 
-    def add_file(self, span: FileSpan) -> None:
-        self.unsent += span.unsent
-        self._parts.append(span)
-        if isinstance(span, StableFile):
-            self._apps_files.add(span)
-        else:
-            self.disk += span.end
-
-    def deleted_size(self) -> int:
-        """The disk taken by files that the app has deleted, and that only we still keep."""
-        return sum(span.deleted_size() for span in self._apps_files)
+    def add(self, part: Span) -> None:
+        self.unsent += part.unsent
+        if isinstance(part, MemorySpan):
+            last = self._parts[-1] if self._parts else None
+            if isinstance(last, MemorySpan) and last.unsent + part.unsent < _SMALL_PART:
+                part = MemorySpan(b"".join([last.rest, part.rest]))
+                self._forget(self._parts.pop())
+            self.memory += part.memory
+        self._parts.append(part)
 
     def flush(self, sink: Sink, most: int) -> int:
         """Send until the sink is full or about `most` has gone, and return how much has."""
@@ -185,7 +184,6 @@ class OutputBuffer:
                 index += 1
             elif isinstance(before, Spool) and before.end < _SPOOL_SIZE:
                 before.append(part.rest)
-                self.disk += part.unsent
                 self._forget(part)
                 del parts[index]
             else:
@@ -196,12 +194,8 @@ class OutputBuffer:
             self._forget(self._parts.pop())
         self.unsent = 0
 
-    def _forget(self, part: MemorySpan | FileSpan) -> None:
+    def _forget(self, part: Span) -> None:
         if isinstance(part, MemorySpan):
             self.memory -= part.memory
-            return
-        if isinstance(part, Spool):
-            self.disk -= part.end
-        elif isinstance(part, StableFile):
-            self._apps_files.discard(part)
-        part.close()
+        else:
+            part.close()

@@ -5,17 +5,22 @@ expect that. Each of our own calls asks not to wait instead.
 """
 
 import os
+import select
 import socket
 import ssl
 import struct
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from time import monotonic
+from wsgiref.types import WSGIEnvironment
 
 from rollcluster.common import native
+from rollcluster.common.descriptors import connection_budget
 from rollcluster.engines.base import IdleConnection
+from rollcluster.engines.forwarding import SOCKET_PEER
+from rollcluster.engines.proxy_protocol import Endpoint
 from rollcluster.engines.tcp import seconds_since_data
-from rollcluster.engines.wsgi.request import RequestReader
+from rollcluster.engines.wsgi.request import MAX_REPLAY, RequestRules, WsgiRequest
 from rollcluster.settings import MB
 
 STALL_LIMIT = 75.0  # seconds that a head, body or answer may go without progress
@@ -29,106 +34,114 @@ _TLS_RECORD = 16 * 1024
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
-class TlsStream:
-    """Makes a TLS socket's calls behave like a plain one's with `NO_WAIT`."""
-
-    def __init__(self, sock: ssl.SSLSocket) -> None:
-        self._sock = sock
-
-    def recv(self, size: int, _flags: int) -> bytes:
-        self._sock.setblocking(False)
-        try:
-            return self._sock.recv(size)  # a whole record, so epoll misses nothing
-        except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
-            raise BlockingIOError from None
-        finally:
-            self._sock.setblocking(True)
-
-    def send(self, data: bytes | memoryview, _flags: int) -> int:
-        sent, view = 0, memoryview(data)
-        self._sock.setblocking(False)
-        try:
-            # A record at a time, since what is refused must be offered again at no less a length.
-            while sent < len(view) and (more := self._sock.send(view[sent : sent + _TLS_RECORD])):
-                sent += more
-        except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
-            pass
-        finally:
-            self._sock.setblocking(True)
-        return sent
-
-
 class HttpConnection:
     def __init__(
         self,
         sock: socket.socket,
-        address: str,
-        reader: RequestReader,
+        environ: WSGIEnvironment,
+        rules: RequestRules,
         all_open: set["HttpConnection"],
-        pinned: bool,
     ) -> None:
+        self.sock = environ["gunicorn.socket"] = sock
         self.fd = sock.fileno()
-        self.is_tcp = bool(address)
-        self.peer: tuple[str, int] | None = None  # as in `IdleConnection`
-        self.server: tuple[str, int] | None = None
-        # Reads what precedes the first request, and says whether it is done.
-        self.opening: Callable[[HttpConnection], bool] | None = None
-        self.preface = b""  # its first bytes, for as long as they could be HTTP/2's
+        self.environ = environ  # what all its requests have in common
+        self.is_tcp = bool(environ["REMOTE_ADDR"])
+        self.is_tls = self.is_http2 = self.movable = False
+        self.is_over_budget = self.fd >= connection_budget()  # then it gets one request only
+        self.peer: Endpoint | None = None  # as in `IdleConnection`
+        self.server: Endpoint | None = None
+        # Reads what precedes the first request, and yields False whenever it must wait.
+        self.opening: Iterator[bool] = iter(())
+        self.unparsed = b""  # what it has sent, and no request has been fed yet
+        self.incoming: WsgiRequest | None = None  # from its first byte until its app is called
+        self.answering: WsgiRequest | None = None  # from then until the answer has been sent
         self.received = 0
-        self.is_counted = False  # whether max_requests has counted its current request
+        self.arrival = 0.0  # of the request with which it waits for a thread
         self.active = 0.0  # when this worker last left it idle
         self.idle_deadline = 0.0
+        self._has_ended_output = False
+        self._rules = rules
         self._open = all_open
-        self.set_up(sock, address, reader, pinned)
         all_open.add(self)
 
-    def set_up(
-        self, sock: socket.socket, address: str, reader: RequestReader, pinned: bool
-    ) -> None:
-        """Called again after a PROXY header, which names the client and may be followed by TLS."""
-        self.sock = sock
-        self.address = address  # empty on a unix socket
-        self.reader = reader
-        self.is_tls = isinstance(sock, ssl.SSLSocket)
-        self.movable = not (self.is_tls or pinned)
-        self._stream = TlsStream(sock) if isinstance(sock, ssl.SSLSocket) else sock
+    @property
+    def replay(self) -> bytes | None:
+        """The bytes that another worker must parse to go on from here. None if it cannot."""
+        if self.incoming:
+            return None if self.incoming.is_counted else self.incoming.replay
+        return self.unparsed if len(self.unparsed) <= MAX_REPLAY else None
 
     @property
     def can_move_now(self) -> bool:
-        return self.movable and not self.is_counted and self.reader.replay is not None
+        return self.movable and self.replay is not None
 
     @property
     def is_in_handshake(self) -> bool:
         return isinstance(self.sock, ssl.SSLSocket) and not self.sock.version()
 
-    def rest(self, now: float, idle_deadline: float) -> None:
-        self.active = now
-        self.idle_deadline = idle_deadline
+    def announce(self, peer: Endpoint | None, server: Endpoint | None) -> None:
+        """Take the two ends from a PROXY header. The environ has them by gunicorn's names."""
+        if peer and server:
+            self.peer, self.server, environ = peer, server, self.environ
+            environ[SOCKET_PEER] = environ["REMOTE_ADDR"]
+            environ["PROXY_PROTOCOL"] = "TCP6" if ":" in peer[0] else "TCP4"
+            environ["REMOTE_ADDR"], environ["REMOTE_PORT"] = peer[0], str(peer[1])
+            environ["PROXY_ADDR"], environ["PROXY_PORT"] = server[0], str(server[1])
+
+    def start_tls(self, context: ssl.SSLContext) -> None:
+        self.sock = context.wrap_socket(self.sock, server_side=True, do_handshake_on_connect=False)
+        self.environ |= {"gunicorn.socket": self.sock, "wsgi.url_scheme": "https"}
+        self.is_tls = True
+
+    def rest(self, seconds: float) -> None:
+        """It is idle from now, and may stay so for that long."""
+        self.answering = None
+        self.active = monotonic()
+        self.idle_deadline = self.active + seconds
 
     def read(self) -> bool:
-        """Parse what has arrived, and say whether a request is complete, or HTTP/2 has begun.
+        """Parse what has arrived, and say whether a request is ready, or HTTP/2 has begun.
 
         Raises `BadRequest`, or `OSError` if the client has hung up.
         """
-        while self.opening:
-            if not self.opening(self):
+        if not next(self.opening, True) or self.is_http2:
+            return self.is_http2
+        request, enough = self.incoming, self.received + MAX_READ
+        size = MAX_READ if request and request.disk else _READ
+        while not (request and (request.is_ready or request.owes_continue)):
+            if self.received >= enough or not (data := self.unparsed or self.receive(size)):
                 return False
-        reader = self.reader
-        if self.preface or reader.is_complete or (reader.unparsed and reader.feed_unparsed()):
-            return True
-        enough = self.received + MAX_READ
-        size = MAX_READ if reader.request and reader.disk else _READ
-        while self.received < enough and (data := self.receive(size)):
-            if reader.feed(data):
-                return True
-        return False
+            self.unparsed = b""
+            if not request:
+                if not (data := data.lstrip(b"\r\n")):  # some clients end a body with a line break
+                    continue
+                request = self.incoming = WsgiRequest(self._rules, self.environ.copy())
+            request.feed(data)
+        return request.is_ready
+
+    def take_request(self) -> WsgiRequest:
+        """The one that is ready. Nothing more may be read until `end_request`."""
+        assert self.incoming
+        if self.incoming.is_whole:
+            self.incoming.open_body()
+        self.answering, self.incoming = self.incoming, None
+        return self.answering
+
+    def end_request(self) -> None:
+        assert self.answering
+        self.unparsed = self.answering.close().lstrip(b"\r\n")
+
+    def drop_incoming(self) -> None:
+        if self.incoming:
+            self.incoming.close()
+            self.incoming = None
 
     def receive(self, size: int = _READ) -> bytes | None:
         """None if nothing has arrived. Raises `OSError` if the client has hung up."""
-        if self.sock.timeout is not None:  # the app has set one, and we would wait for it
+        if self.sock.gettimeout() is not None:  # the app has set one, and we would wait for it
             self.sock.setblocking(True)
         try:
-            data = self._stream.recv(size, NO_WAIT)
+            data = self._receive_record(size) if self.is_tls else self.sock.recv(size, NO_WAIT)
         except BlockingIOError:
             return None
         if not data:
@@ -136,36 +149,26 @@ class HttpConnection:
         self.received += len(data)
         return data
 
-    def skip_input(self) -> bool:
-        """After `end_output`: drop what has arrived, and say whether more may."""
-        self.sock.setblocking(False)
-        try:
-            return bool(self.sock.recv(MAX_READ, NO_WAIT))
-        except BlockingIOError:
-            return True
-
     def send(self, data: bytes | memoryview, flags: int = NO_WAIT) -> int:
-        if self.sock.timeout is not None:
+        """Returns how much the socket has taken."""
+        if self.is_tls:
+            return self._send_records(memoryview(data))
+        if self.sock.gettimeout() is not None:
             self.sock.setblocking(True)
         try:
-            return self._stream.send(data, flags)
+            return self.sock.send(data, flags)
         except BlockingIOError:
             return 0
 
     def send_file(self, fd: int, offset: int, count: int) -> int:
-        if self.is_tls:
-            if data := os.pread(fd, min(count, _FILE_READ), offset):
-                return self.send(data)
-        else:
-            self.sock.setblocking(False)  # sendfile has no flag for it
-            try:
+        with self._not_blocking():
+            if not self.is_tls:
                 if sent := os.sendfile(self.fd, fd, offset, count):
                     return sent
-            except BlockingIOError:
-                return 0
-            finally:
-                self.sock.setblocking(True)
-        raise EOFError("the file became shorter while it was sent")
+            elif data := os.pread(fd, min(count, _FILE_READ), offset):
+                return self.send(data)
+            raise EOFError("the file became shorter while it was sent")
+        return 0
 
     def quiet_for(self) -> float:
         """The seconds since the client's last byte arrived. Only TCP can tell."""
@@ -177,10 +180,23 @@ class HttpConnection:
         poller.register(self.fd, wanted)
         return bool(poller.poll(0))
 
+    def watch(self, epoll: "select.epoll", events: int) -> None:
+        """Have it reported once."""
+        try:
+            epoll.modify(self.fd, events | select.EPOLLONESHOT)
+        except FileNotFoundError:
+            epoll.register(self.fd, events | select.EPOLLONESHOT)
+
+    def unwatch(self, epoll: "select.epoll") -> None:
+        with suppress(OSError, ValueError):  # it was never there, or the app has closed it
+            epoll.unregister(self.sock)
+
     def end_output(self) -> None:
         """Unlike `close`, this reaches the client even if the app has forked."""
-        with suppress(OSError):
-            self.sock.shutdown(socket.SHUT_WR)
+        if not self._has_ended_output:
+            self._has_ended_output = True
+            with suppress(OSError):
+                self.sock.shutdown(socket.SHUT_WR)
 
     def reset_on_close(self) -> None:
         """Free the kernel's buffers too, and let no client take half an answer for the whole."""
@@ -188,19 +204,43 @@ class HttpConnection:
             self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
 
     def close(self) -> None:
-        if self.reader.request:
-            self.reader.discard()
+        self.drop_incoming()
+        self.opening = iter(())  # it leads back here
         self.sock.close()
         self._open.discard(self)
 
     def as_idle(self) -> IdleConnection:
         """What another worker needs to go on with it."""
         deadline = self.idle_deadline or monotonic() + STALL_LIMIT
-        received = self.preface or self.reader.replay or b""
-        return IdleConnection(self.fd, deadline, received, self.peer, self.server)
+        return IdleConnection(self.fd, deadline, self.replay or b"", self.peer, self.server)
 
     def detach(self) -> None:
         """Like `close`, but the descriptor stays open, in the mode that other workers expect."""
         self.sock.setblocking(False)
         self.sock.detach()
         self.close()
+
+    def _receive_record(self, size: int) -> bytes:
+        """A whole one, so epoll misses nothing."""
+        with self._not_blocking():
+            return self.sock.recv(size)
+        raise BlockingIOError
+
+    def _send_records(self, data: memoryview) -> int:
+        """One at a time, since TLS must be offered what it has refused at no less a length."""
+        sent = 0
+        with self._not_blocking():
+            while sent < len(data) and (more := self.sock.send(data[sent : sent + _TLS_RECORD])):
+                sent += more
+        return sent
+
+    @contextmanager
+    def _not_blocking(self) -> Iterator[None]:
+        """For calls that take no flags. The block ends where one would have waited."""
+        self.sock.setblocking(False)
+        try:
+            yield
+        except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            pass
+        finally:
+            self.sock.setblocking(True)

@@ -7,7 +7,6 @@ from collections import Counter, deque
 
 from rollcluster.common import native
 from rollcluster.engines.wsgi.connection import HttpConnection
-from rollcluster.engines.wsgi.request import WsgiRequest
 
 log = logging.getLogger("rollcluster")
 
@@ -24,9 +23,7 @@ class CutLog:
         self._counts: Counter[str] = Counter()
         self._began = 0.0
 
-    def note(
-        self, kind: str, connection: HttpConnection, request: WsgiRequest | None, detail: str = ""
-    ) -> None:
+    def note(self, kind: str, connection: HttpConnection, detail: str = "") -> None:
         """`kind` is one of a few fixed sentences, and `detail` may be the client's own text."""
         with self._lock:
             if not self._counts:
@@ -34,8 +31,8 @@ class CutLog:
             self._counts[kind] += 1
             if self._counts[kind] > LINES_PER_PERIOD:
                 return
-        facts = [f"client {connection.address or 'on a unix socket'}"]
-        if request:
+        facts = [f"client {connection.environ['REMOTE_ADDR'] or 'on a unix socket'}"]
+        if (request := connection.incoming or connection.answering) and request.method:
             facts.append(request.describe())
         if detail:
             facts.append(ascii(detail[:200])[1:-1])
@@ -44,7 +41,7 @@ class CutLog:
     def note_failure(self, connection: HttpConnection, error: OSError) -> None:
         """Most only mean that the client has hung up, which is no news."""
         if type(error) is ssl.SSLError:
-            self.note("cut a connection: its TLS failed", connection, None, error.reason or "")
+            self.note("cut a connection: its TLS failed", connection, error.reason or "")
 
     def flush(self, *, at_once: bool = False) -> None:
         while self._lines:

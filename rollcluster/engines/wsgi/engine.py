@@ -15,11 +15,19 @@ from time import monotonic
 from types import FrameType
 from typing import Any
 
-from rollcluster.common import native
-from rollcluster.engines.base import LAST_WORD, EngineSetup, IdleConnection, Remedy, Stall
+from rollcluster.common import descriptors, native
+from rollcluster.engines.backlog import StopQueue
+from rollcluster.engines.base import (
+    LAST_WORD,
+    STOP_LINGER,
+    EngineSetup,
+    IdleConnection,
+    Remedy,
+    Stall,
+)
 from rollcluster.engines.limits import TIMED_OUT
+from rollcluster.engines.wsgi.connection import HttpConnection
 from rollcluster.engines.wsgi.context import thread_context
-from rollcluster.engines.wsgi.listeners import Acceptor, StopAcceptor
 from rollcluster.engines.wsgi.relay import relay
 from rollcluster.engines.wsgi.turns import TurnTaker
 from rollcluster.wire.channel import close_all
@@ -39,8 +47,7 @@ class WsgiEngine(TurnTaker):
         except FileNotFoundError:  # a read-only root
             tempfile.tempdir = settings.worker_tmp_dir
         self.capacity = settings.threads  # the requests that it runs at once
-        self._acceptors = [Acceptor(sock, self._connections) for sock in self.listeners]
-        self._backlog: StopAcceptor | None = None
+        self._backlog: StopQueue | None = None
         self._stopped = native.Event()
         self._next_idle_sweep = 0.0
 
@@ -66,13 +73,16 @@ class WsgiEngine(TurnTaker):
             if not self.limit.is_reached:
                 self._leaving = False
                 self._scheduler.shed(0)
-                self._scheduler.listen([*self._acceptors, self._shared])
+                self._scheduler.listen([*self.listeners, self._shared])
 
     def withdraw(self) -> None:
         if not (self._closing or self._leaving):
             self._leaving = True
             self._scheduler.listen([])
-            self._scheduler.release_shared()
+            with suppress(OSError):  # the workers that follow us may not draw on that queue
+                while not descriptors.are_spent():
+                    _, connection = self._shared.take()
+                    self.on_release(connection)
             self._scheduler.shed(math.inf)
 
     def wind_down(self, stop_queue: Sequence[int]) -> None:
@@ -82,14 +92,10 @@ class WsgiEngine(TurnTaker):
         self._closing = self._leaving = True
         self._scheduler.shed(0)
         self._scheduler.listen([])
-        self._backlog = StopAcceptor(stop_queue, self._connections)
+        self._backlog = StopQueue(stop_queue)
         self._backlog.fill(self.sweep_listeners())
         # Past max_requests too, since no successor will come.
         self._scheduler.listen([self._backlog, self._shared])
-
-    def limit_requests(self, count: int, on_reached: Callable[[], None]) -> None:
-        super().limit_requests(count, on_reached)
-        self._connections.are_rationed = bool(self.tls)
 
     def shed(self, count: int) -> None:
         if not self._leaving:
@@ -106,27 +112,25 @@ class WsgiEngine(TurnTaker):
     def announce_drain(self) -> None:
         last_word = monotonic() + min(LAST_WORD, self.settings.graceful_timeout / 2)
         super().announce_drain()
-        while self._websockets and not self._stopped.is_set():
+        while any(each.websocket for each in list(self._busy)) and not self._stopped.is_set():
             time.sleep(_CLOSE_EVERY)
-            for response, sock in list(self._websockets.items()):
-                if monotonic() > last_word and sock.close_for_restart(
-                    has_switched=response.code == 101
-                ):
-                    self._websockets.pop(response, None)
+            for response in list(self._busy) if monotonic() > last_word else ():
+                if (sock := response.websocket) and sock.close_for_restart(response.code == 101):
+                    response.websocket = None
 
     def stop(self) -> bool:
-        self._scheduler.stop()
         reason = "the grace period is over (see graceful_timeout)"
+        for connection in self._scheduler.stop():
+            self._cuts.note(f"cut a connection: {reason}", connection)
         self._transfers.stop(reason)
-        for connection in self._scheduler.waiting():
-            self._cuts.note(f"cut a connection: {reason}", connection, connection.reader.request)
         self.answer_open_requests()
         self._cuts.flush(at_once=True)
         self._stopped.set()
         return native.main_thread() not in list(self._busy.values())
 
     def close_idle(self) -> None:
-        self._closer.close_idle(monotonic(), is_hurried=True)
+        before = monotonic() - STOP_LINGER
+        self._close_idle(lambda each: each.active < before)
 
     def running(self) -> set[object]:
         return {response for response in list(self._busy) if not response.is_cut}
@@ -160,10 +164,12 @@ class WsgiEngine(TurnTaker):
         now = monotonic()
         self._scheduler.tick()
         self._cuts.flush()
-        if self._closing or now > self._next_idle_sweep:
-            self._next_idle_sweep = now + min(self._keep_alive or 1, 1)
-            self._closer.close_idle(now, is_hurried=self._closing)
-        while self._scheduler.descriptors.is_spent() and self._closer.free_descriptors():
+        if self._closing:
+            self.close_idle()
+        elif now > self._next_idle_sweep:
+            self._next_idle_sweep = now + min(self.settings.keep_alive or 1, 1)
+            self._close_idle(lambda each: each.idle_deadline < now)
+        while descriptors.are_spent() and self._transfers.free_descriptors():
             pass
         if self._backlog:
             self._backlog.fill()
@@ -183,6 +189,13 @@ class WsgiEngine(TurnTaker):
             movable=sum(each.movable and each not in self._transfers for each in connections),
             blocked=self._scheduler.busy_for() > BLOCKED_AFTER,
         )
+
+    def _close_idle(self, is_due: Callable[[HttpConnection], bool]) -> None:
+        for connection in self._scheduler.take_idle(is_due):
+            if connection.is_in_handshake:
+                self._cuts.note("cut a connection: its TLS handshake stalled", connection)
+            connection.end_output()
+            connection.close()
 
     def _timeout_error(self) -> BaseException:
         """As under gunicorn. Frameworks let it through, and error trackers report it."""
@@ -218,5 +231,5 @@ class WsgiEngine(TurnTaker):
 
     def _work(self) -> None:
         thread = native.get_ident()
-        while turn := self._scheduler.take():
-            self._take_turn(turn, thread)
+        while connection := self._scheduler.take():
+            self._take_turn(connection, thread)

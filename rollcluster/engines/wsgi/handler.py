@@ -2,18 +2,20 @@
 
 import math
 import os
+from collections.abc import Callable
 from http import HTTPStatus
 from time import monotonic
 from urllib.parse import unquote
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from rollcluster.app import steering
 from rollcluster.engines.base import HttpEngine
 from rollcluster.engines.forwarding import SOCKET_PEER
 from rollcluster.engines.limits import OVERLOADED, Refusal
 from rollcluster.engines.reporting import WsgiReporter
-from rollcluster.engines.wsgi.request import WsgiRequest
+from rollcluster.engines.wsgi.connection import STALL_LIMIT
 from rollcluster.engines.wsgi.response import FileWrapper, WsgiResponse
+from rollcluster.engines.wsgi.upload import open_upload
+from rollcluster.engines.wsgi.websockets import LentSocket
 from rollcluster.wire.messages import Origin
 
 _SCHEMES_DISAGREE = Refusal(HTTPStatus(400), "The request's headers disagree about its scheme.")
@@ -29,7 +31,8 @@ class RequestHandler:
         self._activity = engine.activity
         self._proxies = engine.proxies
         self._prefix = os.environ.get("SCRIPT_NAME") or None
-        self.control_routes = steering.routes(settings)
+        self._control = engine.control
+        self._patience = settings.timeout or STALL_LIMIT
         self.constant_environ: WSGIEnvironment = {
             **self.reporter.environ,
             "SCRIPT_NAME": settings.root_path,
@@ -43,35 +46,38 @@ class RequestHandler:
             "wsgi.version": (1, 0),
         }
 
-    def answer(self, request: WsgiRequest, response: WsgiResponse) -> None:
-        environ, activity = request.environ, self._activity
-        slot = response.slot = activity.begin(request.method, request.target, response.began)
+    def answer(self, response: WsgiResponse) -> None:
+        request, environ, activity = response.request, response.request.environ, self._activity
+        slot = activity.begin(request.method, request.target, response.began)
         if request.takes_over:
             activity.mark_stream(slot)
+            if environ.get("HTTP_UPGRADE", "").lower() == "websocket":
+                response.websocket = LentSocket(environ["gunicorn.socket"])
+                environ["gunicorn.socket"] = response.websocket
+        if not request.is_whole:
+            request.read_body_from(open_upload(response, self._patience))
         environ["wsgi.early_hints"] = response.send_early_hints
         app = self._admit(environ, request.prefix)
         if app is not self._app:  # a refusal, after which gunicorn closes
             response.abandon()
         if not environ["SERVER_PORT"]:
             _name_unix_server(environ)
-        has_raised = not self._run(app, request, response)
+        has_raised = not self._run(app, response, lambda: activity.mark_stream(slot))
         response.progress = math.inf
         seconds = monotonic() - response.began
         activity.end(slot, seconds)
         if (has_raised or response.code >= 500) and not response.is_cut:
             activity.count_error(request.method, request.target)
-        if self.reporter.is_on:
-            self._report(request, response, seconds)
+        self._report(response, seconds)
 
-    def answer_control(self, request: WsgiRequest, response: WsgiResponse) -> None:
-        self._run(self._steer, request, response)
+    def answer_control(self, response: WsgiResponse) -> None:
+        self._run(self._steer, response)
 
-    def refuse(self, request: WsgiRequest, response: WsgiResponse) -> None:
-        self._admit(request.environ)  # for the client's address
-        self._run(_refusing(OVERLOADED), request, response)
+    def refuse(self, response: WsgiResponse) -> None:
+        self._admit(response.request.environ)  # for the client's address
+        self._run(_refusing(OVERLOADED), response)
         self._activity.count_refusal()
-        if self.reporter.is_on:
-            self._report(request, response, 0)
+        self._report(response, 0)
 
     def _admit(self, environ: WSGIEnvironment, prefix: str | None = None) -> WSGIApplication:
         """Apply what proxies say to an environ, and return the app that answers it.
@@ -100,27 +106,33 @@ class RequestHandler:
         origin = None
         if (port := environ.get("REMOTE_PORT")) and SOCKET_PEER not in environ:
             origin = Origin(environ["REMOTE_ADDR"], int(port), int(environ["SERVER_PORT"]))
-        action = self.control_routes[environ["PATH_INFO"]]
-        status, response_headers, body = steering.answer(
+        action = self._control.actions[environ["PATH_INFO"]]
+        status, response_headers, body = self._control.answer(
             action, environ["REQUEST_METHOD"], environ["QUERY_STRING"], headers, origin
         )
         start_response(f"{status.value} {status.phrase}", response_headers)
         return [body]
 
-    def _run(self, app: WSGIApplication, request: WsgiRequest, response: WsgiResponse) -> bool:
+    def _run(
+        self,
+        app: WSGIApplication,
+        response: WsgiResponse,
+        on_stream: Callable[[], None] = lambda: None,
+    ) -> bool:
         """False if the app is at fault for an exception."""
         try:
-            body = app(request.environ, response.start)
+            body = app(response.request.environ, response.start)
             try:
-                response.write_all(body)
+                response.write_all(body, on_stream)
             finally:
                 if hasattr(body, "close"):
                     body.close()
         except BaseException as error:
-            return self._recover(error, request, response)
+            return self._recover(error, response)
         return True
 
-    def _recover(self, error: BaseException, request: WsgiRequest, response: WsgiResponse) -> bool:
+    def _recover(self, error: BaseException, response: WsgiResponse) -> bool:
+        request = response.request
         response.abandon()
         if response.is_gone and (isinstance(error, OSError) or not isinstance(error, Exception)):
             return True
@@ -130,12 +142,14 @@ class RequestHandler:
             return True
         self.reporter.report_exception(request.method, request.target, error)
         if not (response.has_begun or response.is_gone or has_answered):
-            self._run(_refusing(_APP_FAILED), request, response)
+            self._run(_refusing(_APP_FAILED), response)
         return False
 
-    def _report(self, request: WsgiRequest, response: WsgiResponse, seconds: float) -> None:
-        status = response.status or ("101" if request.takes_over else "500")
-        self.reporter.report(request.environ, status, response.headers, response.sent, seconds)
+    def _report(self, response: WsgiResponse, seconds: float) -> None:
+        if self.reporter.is_on:
+            request = response.request
+            status = response.status or ("101" if request.takes_over else "500")
+            self.reporter.report(request.environ, status, response.headers, response.sent, seconds)
 
 
 def _refusing(refusal: Refusal) -> WSGIApplication:

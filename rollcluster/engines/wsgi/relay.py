@@ -16,7 +16,7 @@ _SWITCH_INTERVAL = 0.0005
 
 def relay(scheduler: Scheduler) -> None:
     """The body of a thread, which sleeps for as long as the worker is idle."""
-    while scheduler.wait_until_active():
+    while scheduler.wait_until_busy():
         native.sleep(_LOOK_EVERY)
         if scheduler.busy_for() > _BLOCKED_AFTER:
             _relay_while_blocked(scheduler)

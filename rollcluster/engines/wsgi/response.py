@@ -8,18 +8,17 @@ import re
 import select
 import stat
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from email.utils import formatdate
 from time import monotonic, time
 from types import GeneratorType
 from typing import Any
 
-from rollcluster.common.activity import ActivityWriter, RequestSlot
 from rollcluster.engines.limits import Refusal
-from rollcluster.engines.wsgi.buffers import FileSpan, preserve
+from rollcluster.engines.wsgi.buffers import MemorySpan, Span, preserve
 from rollcluster.engines.wsgi.connection import MORE_FOLLOWS, NO_WAIT, HttpConnection
-from rollcluster.engines.wsgi.request import WsgiRequest
 from rollcluster.engines.wsgi.transfers import CONTINUE, Transfers
+from rollcluster.engines.wsgi.websockets import LentSocket
 from rollcluster.settings import Settings
 from rollcluster.wire.channel import wait_for
 
@@ -73,57 +72,38 @@ class FileWrapper:
 class ResponseRules:
     """What all of a worker's responses share."""
 
-    def __init__(
-        self, settings: Settings, transfers: Transfers, activity: ActivityWriter, headers: Headers
-    ) -> None:
+    def __init__(self, settings: Settings, transfers: Transfers, headers: Headers) -> None:
         """`headers` go in every answer."""
-        self.activity = activity
         self.transfers = transfers
         self.uses_sendfile = settings.sendfile
+        self.sends_date = settings.date_header
+        self.fields = "".join(f"{name}: {value}\r\n" for name, value in headers)
         self.dropped = set(_HOP_BY_HOP)
-        self._server = "".join(f"{name}: {value}\r\n" for name, value in headers)
-        self._sends_date = settings.date_header
         if settings.server_header:
             self.dropped.add("server")
         if settings.date_header:
             self.dropped.add("date")
-        self._second = 0
-        self._own_fields = ""
-
-    def own_fields(self) -> str:
-        if (second := int(time())) != self._second:
-            date = f"Date: {formatdate(second, usegmt=True)}\r\n" if self._sends_date else ""
-            self._own_fields, self._second = self._server + date, second
-        return self._own_fields
 
 
 class WsgiResponse:
-    def __init__(
-        self,
-        rules: ResponseRules,
-        connection: HttpConnection,
-        request: WsgiRequest,
-        keep_alive: bool,
-        now: float,
-    ) -> None:
+    def __init__(self, rules: ResponseRules, connection: HttpConnection) -> None:
         self._rules = rules
         self.connection = connection
-        self.request = request
+        self.request = connection.take_request()
         self._head = b""
         self._left: int | None = None  # the bytes of body that the client still expects
         self._is_chunked = False
-        self.keep_alive = keep_alive
+        self.keep_alive = self.request.keep_alive
         self.code = 0
         self.status = ""
         self.headers: Headers = ()
         self.sent = 0  # bytes of body
-        self.began = self.progress = now  # progress is infinite while we wait for the client
+        self.began = self.progress = monotonic()  # progress is infinite while we wait
         self.has_begun = False  # the head has gone, so the status cannot change
         self.is_buffered = False  # the connection must go to `Transfers` afterwards
         self.is_gone = False  # a write has failed
         self.is_cut = False  # the engine has ended it, and the app can write no more
-        self.output_ended = False
-        self.slot: RequestSlot | None = None
+        self.websocket: LentSocket | None = None
 
     def start(self, status: str, headers: Headers, exc_info: Any = None) -> Callable[[bytes], None]:
         """The app's `start_response`."""
@@ -159,11 +139,12 @@ class WsgiResponse:
             fields = "Transfer-Encoding: chunked\r\n" + fields
         elif length is None:
             self.keep_alive = False  # only a close can tell where the body ends
-        if request.body and not request.is_whole:
+        if not request.is_whole:
             self.keep_alive = False  # the app may never read the rest
         connection = connection or ("keep-alive" if self.keep_alive else "close")
         version = "HTTP/1.0" if request.is_http_10 else "HTTP/1.1"
-        head = f"{version} {status}\r\n{rules.own_fields()}Connection: {connection}\r\n{fields}\r\n"
+        date = _date_field(int(time())) if rules.sends_date else ""
+        head = f"{version} {status}\r\n{rules.fields}{date}Connection: {connection}\r\n{fields}\r\n"
         self._head = head.encode("latin-1")
         self.code, self.status, self.headers = code, status, headers
         return self.write
@@ -173,32 +154,8 @@ class WsgiResponse:
         self._write(data)
         self._keep_pace()
 
-    def _write(self, data: bytes) -> None:
-        if not isinstance(data, bytes):
-            raise TypeError(f"the app's body must be bytes, not {type(data).__name__}")
-        before, after = b"" if self.has_begun else self._take_head(), b""
-        if self._left is not None:
-            if len(data) > self._left:
-                data = self._cut_to_length(data, before)
-            self._left -= len(data)
-        elif self._is_chunked and data:
-            before, after = before + b"%X\r\n" % len(data), b"\r\n"
-        self.sent += len(data)
-        is_last = self._left == 0 and not self.keep_alive and not self.request.takes_over
-        # With that flag, the end of the connection leaves in the same packet as the answer.
-        flags = MORE_FOLLOWS if is_last else NO_WAIT
-        if len(data) <= _WORTH_JOINING:
-            self._send(before + data + after, flags)
-        else:
-            self._send(before, MORE_FOLLOWS)
-            self._send(data, MORE_FOLLOWS if after else flags)
-            self._send(after, NO_WAIT)
-        if is_last and not (self.is_buffered or self.output_ended):
-            self.output_ended = True
-            self.connection.end_output()
-        self.progress = monotonic()
-
-    def write_all(self, body: Iterable[bytes]) -> None:
+    def write_all(self, body: Iterable[bytes], on_stream: Callable[[], None]) -> None:
+        """`on_stream` is called whenever more is to follow, which the app has yet to make."""
         if type(body) is list:  # whose chunks are all made already
             for data in body:
                 self._write(data)
@@ -207,13 +164,13 @@ class WsgiResponse:
             is_stream = type(body) is GeneratorType
             for data in body:
                 self._write(data)
-                if self._left != 0 and self.slot:
-                    self._rules.activity.mark_stream(self.slot)
+                if self._left != 0:
+                    on_stream()
                 if is_stream:
                     self._keep_pace()
                 is_stream = True
         if self._is_chunked:
-            self._send(_LAST_CHUNK if self.has_begun else self._take_head() + _LAST_CHUNK, NO_WAIT)
+            self._send(self._take_head() + _LAST_CHUNK)
         elif not self.has_begun:
             self._write(b"")
         if self._left:
@@ -228,19 +185,16 @@ class WsgiResponse:
             name, value = (x.decode("latin-1") if isinstance(x, bytes) else x for x in field)
             _checked_name(name)
             head += f"{name}: {_checked_value(name, value)}\r\n"
-        self._send(f"{head}\r\n".encode("latin-1"), NO_WAIT)
+        self._send(f"{head}\r\n".encode("latin-1"))
 
     def send_continue(self) -> None:
-        if not self.has_begun:
-            self._send(CONTINUE, NO_WAIT)
+        if self.request.owes_continue and not self.has_begun:
+            self.request.note_continue_sent()
+            self._send(CONTINUE)
 
     def wait_for_client(self, event: int, timeout: float) -> bool:
-        """This time does not count towards a hang."""
-        self.progress = math.inf
-        try:
+        with self._at_clients_pace():
             return wait_for(self.connection.fd, event, timeout)
-        finally:
-            self.progress = monotonic()
 
     def cut_short(self, refusal: Refusal) -> None:
         """End it, with this answer unless the app's has begun. Any thread may call this."""
@@ -260,30 +214,28 @@ class WsgiResponse:
         if not (self.has_begun or self.is_cut):
             self.code, self.status = 0, ""
 
-    def _keep_pace(self) -> None:
-        if not self.is_buffered:
-            return
-        self.progress = math.inf
-        try:
-            self._rules.transfers.keep_pace(self.connection)
-        except OSError:
-            self.is_gone = True
-            raise
-        finally:
-            self.progress = monotonic()
-
-    def _take_head(self) -> bytes:
-        if not self.code:
-            raise RuntimeError("the app has not called start_response")
-        self.has_begun = True
-        return self._head
-
-    def _cut_to_length(self, data: bytes, unsent_head: bytes) -> bytes:
-        # No write could fail, so an endless answer to HEAD would otherwise outlast its client.
-        if not (self._left or unsent_head) and self.connection.has_event(select.POLLRDHUP):
-            self.is_gone = True
-            raise BrokenPipeError("the client has its whole answer, and has hung up")
-        return data[: self._left]
+    def _write(self, data: bytes) -> None:
+        if not isinstance(data, bytes):
+            raise TypeError(f"the app's body must be bytes, not {type(data).__name__}")
+        if self._left is not None and len(data) > self._left:
+            # No write could fail, so an endless answer to HEAD would outlast its client.
+            if self.has_begun and not self._left and self.connection.has_event(select.POLLRDHUP):
+                self.is_gone = True
+                raise BrokenPipeError("the client has its whole answer, and has hung up")
+            data = data[: self._left]
+        before, after = self._frame(len(data))
+        is_last = self._left == 0 and not self.keep_alive and not self.request.takes_over
+        # With that flag, the end of the connection leaves in the same packet as the answer.
+        flags = MORE_FOLLOWS if is_last else NO_WAIT
+        if len(data) <= _WORTH_JOINING:
+            self._send(before + data + after, flags)
+        else:
+            self._send(before, MORE_FOLLOWS)
+            self._send(data, MORE_FOLLOWS if after else flags)
+            self._send(after)
+        if is_last and not self.is_buffered:
+            self.connection.end_output()
+        self.progress = monotonic()
 
     def _write_file(self, wrapper: FileWrapper) -> bool:
         if self._left == 0:
@@ -303,24 +255,28 @@ class WsgiResponse:
             span = preserve(fd, offset, end)
         except OSError:  # there is no room for a copy, so it goes as a stream
             return False
-        if not (size := span.unsent):  # it was emptied just now
-            span.close()
-            return True
-        before = b"" if self.has_begun else self._take_head()
-        try:
-            self._send(before + b"%X\r\n" % size if self._is_chunked else before, MORE_FOLLOWS)
-        except OSError:
-            span.close()
-            raise
-        self.sent += size
-        self._buffer(span)
-        if self._is_chunked:
-            self._send(b"\r\n", NO_WAIT)
-        if self._left:
-            self._left -= size
+        before, after = self._frame(span.unsent)
+        self._buffer(MemorySpan(before), span, MemorySpan(after))
         return True
 
-    def _send(self, data: bytes, flags: int) -> None:
+    def _frame(self, size: int) -> tuple[bytes, bytes]:
+        """Count that much more of the body, and return what goes before and after it."""
+        head = self._take_head()
+        self.sent += size
+        if self._left is not None:
+            self._left -= size
+        elif self._is_chunked and size:
+            return head + b"%X\r\n" % size, b"\r\n"
+        return head, b""
+
+    def _take_head(self) -> bytes:
+        """Empty if it has gone already."""
+        if not self.code:
+            raise RuntimeError("the app has not called start_response")
+        head, self._head, self.has_begun = self._head, b"", True
+        return head
+
+    def _send(self, data: bytes, flags: int = NO_WAIT) -> None:
         if self.is_cut:
             raise BrokenPipeError("the server has ended this request")
         sent = 0
@@ -331,15 +287,34 @@ class WsgiResponse:
                 self.is_gone = True
                 raise
         if sent < len(data):
-            self._buffer(data, sent)
+            self._buffer(MemorySpan(data, sent))
 
-    def _buffer(self, data: bytes | FileSpan, offset: int = 0) -> None:
+    def _buffer(self, *parts: Span) -> None:
         self.is_buffered = True
+        with self._at_clients_pace():
+            self._rules.transfers.send(self.connection, *parts)
+
+    def _keep_pace(self) -> None:
+        if self.is_buffered:
+            with self._at_clients_pace():
+                self._rules.transfers.keep_pace(self.connection)
+
+    @contextmanager
+    def _at_clients_pace(self) -> Iterator[None]:
+        """Neither the time nor a failure counts against the app."""
+        self.progress = math.inf
         try:
-            self._rules.transfers.send(self.connection, self.request, data, offset)
+            yield
         except OSError:
             self.is_gone = True
             raise
+        finally:
+            self.progress = monotonic()
+
+
+@functools.lru_cache(1)
+def _date_field(second: int) -> str:
+    return f"Date: {formatdate(second, usegmt=True)}\r\n"
 
 
 @functools.lru_cache(256)

@@ -28,7 +28,7 @@ class LentSocket:
                 self._sock.sendall(data, flags)
                 self._has_switched |= data[: len(_SWITCHING)] == _SWITCHING
 
-    def close_for_restart(self, *, has_switched: bool) -> bool:
+    def close_for_restart(self, has_switched: bool) -> bool:
         """False if that cannot be done yet. The library learns of it from the client's answer."""
         if not (has_switched or self._has_switched) or not self._sending.acquire(blocking=False):
             return False

@@ -2,13 +2,15 @@
 
 import os
 import random
+import socket
 
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rollcluster.engines.forwarding import Proxies
-from rollcluster.engines.wsgi.buffers import OutputBuffer
-from rollcluster.engines.wsgi.request import BadRequest, RequestReader, RequestRules
+from rollcluster.engines.wsgi.buffers import MemorySpan, OutputBuffer
+from rollcluster.engines.wsgi.connection import HttpConnection
+from rollcluster.engines.wsgi.request import BadRequest, RequestRules
 from rollcluster.settings import Settings
 from tests.engines.wsgi.test_like_gunicorn import REFUSED, SERVED
 
@@ -18,23 +20,30 @@ GOOD = [data for data in SERVED.values() if len(data) < 1000]
 
 def read(pieces, spills=False):
     """Each request's environ with its body, and last the status of a refusal, if there is one."""
-    reader, found = RequestReader(RULES, {}, from_proxy=True), []
+    ours, theirs = socket.socketpair()
+    connection, found = HttpConnection(ours, {"REMOTE_ADDR": "127.0.0.1"}, RULES, set()), []
+    del connection.environ["gunicorn.socket"]
+
+    def read_on():
+        connection.read()
+        if request := connection.incoming:
+            request.note_continue_sent()
+            if spills:
+                request.spill()
+        return connection.read()
+
     try:
         for piece in pieces:
-            is_complete = reader.feed(piece)
-            while True:
-                if spills:
-                    reader.spill()
-                if not is_complete:
-                    break
-                request = reader.take()
+            theirs.sendall(piece)
+            while read_on():
+                request = connection.take_request()
                 body = request.environ.pop("wsgi.input").read()
                 found.append((request.environ, body, request.keep_alive, request.prefix))
-                request.close()
-                is_complete = reader.feed_unparsed()
+                connection.end_request()
     except BadRequest as error:
-        found.append(error.status)
-    reader.discard()
+        found.append(error.refusal.status)
+    connection.close()
+    theirs.close()
     return found
 
 
@@ -74,7 +83,7 @@ def test_output_arrives_whole_and_in_order_however_it_is_stored(steps):
     for number, (step, size) in enumerate([*steps, ("send", 10**9)]):
         if step == "add":
             data = random.Random(number).randbytes(size)
-            output.add(data, size // 3)
+            output.add(MemorySpan(data, size // 3))
             added += data[size // 3 :]
         elif step == "spill":
             output.spill()
