@@ -8,7 +8,7 @@ cache. It also has django-redis's own calls, with that library's results.
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -16,11 +16,10 @@ from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
 from django.utils.module_loading import import_string
 
 from rollcluster import cache_sync
-from rollcluster.cache.client.codec import MISSING
 from rollcluster.cache.client.process import process_cache
 from rollcluster.contrib import django_lock, redis_glob
 from rollcluster.contrib.stores import EvictingStore, fitted, require
-from rollcluster.errors import CacheFull, CacheValueError
+from rollcluster.errors import CacheValueError
 from rollcluster.wire.cache import Unlock
 
 require("django", "4.2")
@@ -71,12 +70,8 @@ class Cache(BaseCache):
     def add(
         self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
     ) -> bool:
-        id, ttl = self._id(key, version), self._ttl(timeout)
-        if ttl == 0:
-            return id not in self._store
-        with suppress(CacheFull), _raising_pickles_errors():
-            return self._store.add(id, value, ttl)
-        return False
+        with _raising_pickles_errors():
+            return self._evicting.add(self._id(key, version), value, self._ttl(timeout))
 
     def touch(self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
         if (ttl := self._ttl(timeout)) == 0:
@@ -85,7 +80,7 @@ class Cache(BaseCache):
 
     def delete(self, key: Any, version: int | None = None) -> bool:
         id = self._id(key, version)
-        if self._store.pop(id, MISSING) is not MISSING:
+        if self._evicting.remove(id):
             return True
         name = self._lock_name(id)
         holder = django_lock.holder_of(name)

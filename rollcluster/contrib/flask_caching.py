@@ -4,7 +4,6 @@ CACHE_OPTIONS are `max_size` ("128MB") and `cluster`, which names a cluster for 
 to attach to. Each CACHE_KEY_PREFIX has a store of its own.
 """
 
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -12,12 +11,10 @@ from flask import Flask
 from flask_caching.backends.base import BaseCache
 
 from rollcluster.contrib.stores import EvictingStore, fitted, require
-from rollcluster.errors import CacheFull
 
 require("flask-caching", "2.1")
 
 Timeout = int | timedelta | None
-_MISSING = object()
 
 
 class Cache(BaseCache):
@@ -45,14 +42,10 @@ class Cache(BaseCache):
         return self._store.replace(fitted(key), value, self._ttl(timeout))
 
     def add(self, key: str, value: Any, timeout: Timeout = None) -> bool:
-        if (ttl := self._ttl(timeout)) == 0:
-            return not self.has(key)
-        with suppress(CacheFull):
-            return self._store.open().add(fitted(key), value, ttl)
-        return False
+        return self._store.add(fitted(key), value, self._ttl(timeout))
 
     def delete(self, key: str) -> bool:
-        return self._store.open().pop(fitted(key), _MISSING) is not _MISSING
+        return self._store.remove(fitted(key))
 
     def clear(self) -> bool:
         self._store.open().clear()

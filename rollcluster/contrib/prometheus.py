@@ -22,7 +22,7 @@ _VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 # Names in the directory, which outlasts upgrades.
 _ID_PREFIX = "seat"
 _DIRECTORY_LOCK = "turnstile"
-_writer: tuple[int, str] = (0, "")  # the pid that took it, and its name
+_writer_ids: dict[int, str] = {}  # by pid, since a forked child needs one of its own
 
 
 def setup(directory: str | os.PathLike[str]) -> None:
@@ -39,19 +39,18 @@ def render() -> bytes:
     with _locked_directory() as directory:
         for lock in directory.glob(f"{_ID_PREFIX}*.lock"):
             # Closing any descriptor of our own id's file would release its lock.
-            if (os.getpid(), lock.stem) != _writer and (fd := _take(lock)) is not None:
+            if lock.stem != _writer_ids.get(os.getpid()) and (fd := _take(lock)) is not None:
                 os.close(fd)
         return generate_latest(MultiProcessCollector(None))
 
 
 def _own_writer_id() -> str:
-    global _writer
-    if _writer[0] != os.getpid():
+    if (pid := os.getpid()) not in _writer_ids:
         with _locked_directory() as directory:
             names = (f"{_ID_PREFIX}{number}" for number in itertools.count())
             name = next(name for name in names if _take(directory / f"{name}.lock") is not None)
-            _writer = os.getpid(), name
-    return _writer[1]
+            _writer_ids[pid] = name
+    return _writer_ids[pid]
 
 
 def _take(lock: Path) -> int | None:

@@ -4,11 +4,12 @@ import hashlib
 import importlib.metadata
 import logging
 import re
+from contextlib import suppress
 from typing import Any
 
 from rollcluster import cache_sync
 from rollcluster.app.context import context
-from rollcluster.cache.client.codec import is_valid_key
+from rollcluster.cache.client.codec import MISSING, is_valid_key
 from rollcluster.errors import CacheFull, CacheValueError
 from rollcluster.wire.cache import MAX_ID_SIZE
 
@@ -63,6 +64,17 @@ class EvictingStore:
                 return True
         self.open().delete(id)
         return ttl == 0
+
+    def add(self, id: str, value: Any, ttl: float | None) -> bool:
+        if ttl == 0:
+            return id not in self.open()
+        with suppress(CacheFull):
+            return self.open().add(id, value, ttl)
+        return False
+
+    def remove(self, id: str) -> bool:
+        """Say whether it was there."""
+        return self.open().pop(id, MISSING) is not MISSING
 
 
 def fitted(key: object) -> str:

@@ -54,7 +54,7 @@ class TaskEngine(Engine):
         with suppress(EOFError, ConnectionError):
             while True:
                 order = self._channel.receive()[0]
-                if isinstance(order, wire.Run):
+                if isinstance(order, wire.Submit):
                     self._channel.send(self._run(order))
                 else:
                     self._unconfirmed.pop()
@@ -92,16 +92,16 @@ class TaskEngine(Engine):
     def tick(self) -> StatusReport:
         return StatusReport(self._requests, self._errors)
 
-    def _run(self, order: wire.Run) -> Message:
-        self._work, began = order.work, time.monotonic()
-        outcome = self._tasks.run(order.work, order.budget, self._wait)
+    def _run(self, work: wire.Submit) -> Message:
+        self._work, began = work, time.monotonic()
+        outcome = self._tasks.run(work, self._wait, is_batch=True)
         self._work = None
         if isinstance(outcome, wire.Part):
             self._requests += len(outcome.results)
             return wire.Ran(outcome, time.monotonic() - began)
         self._requests += 1
         self._errors += 1
-        return timed_out(order.work) if time.monotonic() >= order.work.deadline else outcome
+        return timed_out(work) if time.monotonic() >= work.deadline else outcome
 
     def _wait(self, result: Awaitable[Any]) -> Any:
         left = (self._work.deadline if self._work else math.inf) - time.monotonic()

@@ -141,8 +141,7 @@ class _Job:
     def _run_inline(self, loop: asyncio.AbstractEventLoop | None) -> list[Any]:
         tasks = inline.tasks_for(self._work.task)
         if self._encode(tasks.codec):
-            for answer in inline.run(tasks, self._work, loop):
-                self._take(answer)
+            self._take(tasks.run(self._work, lambda result: inline.finish(result, loop)))
         return self._results()
 
     def _time_left(self) -> float:

@@ -103,15 +103,15 @@ class Tasks:
         self.codec = codec_named(service.encoder, service.decoder)
 
     def run(
-        self, work: wire.Submit, budget: float, wait: Callable[[Awaitable[Any]], Any]
+        self, work: wire.Submit, wait: Callable[[Awaitable[Any]], Any], is_batch: bool = False
     ) -> wire.Part | wire.Fault:
-        """Run pieces until the budget is spent. `wait` finishes what an async task returns."""
+        """`wait` finishes what an async task returns. A batch ends early if it is slow or large."""
         name = work.task.partition(".")[2]
         if name not in self.functions:
             return unknown_task(work, self.functions)
         function, codec = self.functions[name], JSON if work.as_json else self.codec
         part, size = wire.Part(work.id, work.start, work.start, []), 0
-        enough = time.monotonic() + budget
+        enough = time.monotonic() + wire.BUDGET
         try:
             for arguments, count in _calls(work, self.specs[name], codec):
                 if time.monotonic() >= work.deadline:
@@ -123,7 +123,7 @@ class Tasks:
                 part.results.append(data)
                 part.stop += count
                 size += len(data)
-                if size > _MAX_PART_SIZE or time.monotonic() > enough:
+                if is_batch and (size > _MAX_PART_SIZE or time.monotonic() > enough):
                     break
         except BaseException as error:
             text = process.as_text(f"{work.task} raised {process.summary(error)}")

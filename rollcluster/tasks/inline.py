@@ -1,13 +1,10 @@
 """Runs tasks in the caller's own process, in unit tests and off Linux."""
 
 import asyncio
-import math
 import os
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-
-import msgspec
 
 from rollcluster.app.context import context
 from rollcluster.config.files import Files
@@ -15,7 +12,6 @@ from rollcluster.config.load import load
 from rollcluster.errors import UnknownTask
 from rollcluster.settings import Service
 from rollcluster.tasks.definitions import Tasks, marked
-from rollcluster.wire import tasks as wire
 
 
 def tasks_for(task: str) -> Tasks:
@@ -31,20 +27,10 @@ def tasks_for(task: str) -> Tasks:
     return Tasks(name, Service(module=modules.pop()))
 
 
-def run(
-    tasks: Tasks, work: wire.Submit, loop: asyncio.AbstractEventLoop | None
-) -> Iterator[wire.Part | wire.Fault]:
-    def wait(result: Awaitable[Any]) -> Any:
-        finishing = asyncio.wait_for(result, None)
-        if loop:
-            return asyncio.run_coroutine_threadsafe(finishing, loop).result()
-        with ThreadPoolExecutor(1) as thread:  # ours may have a running loop
-            return thread.submit(asyncio.run, finishing).result()
-
-    while work.start < work.stop:
-        answer = tasks.run(work, math.inf, wait)
-        yield answer
-        if isinstance(answer, wire.Fault):
-            return
-        pieces = work.pieces and work.pieces[answer.stop - work.start :]
-        work = msgspec.structs.replace(work, pieces=pieces, start=answer.stop)
+def finish(result: Awaitable[Any], loop: asyncio.AbstractEventLoop | None) -> Any:
+    """Wait for an async task, which runs on the caller's loop if that is free to run it."""
+    finishing = asyncio.wait_for(result, None)
+    if loop:
+        return asyncio.run_coroutine_threadsafe(finishing, loop).result()
+    with ThreadPoolExecutor(1) as thread:  # ours may have a running loop
+        return thread.submit(asyncio.run, finishing).result()

@@ -61,15 +61,9 @@ class Peer:
         self._loop.add_reader(self._fd, self.read)
 
     @classmethod
-    def adopt(
-        cls,
-        state: PeerState,
-        decoder: Decoder,
-        on_message: Callable[[Any, Sequence[int]], None] = _nothing,
-        on_close: Callable[[], None] = _nothing,
-    ) -> "Peer":
+    def adopt(cls, state: PeerState, decoder: Decoder) -> "Peer":
         """Carry on from `hand_over`. Nothing is sent or handled before the loop's next turn."""
-        peer = cls(socket.socket(fileno=state.fd), decoder, on_message, on_close)
+        peer = cls(socket.socket(fileno=state.fd), decoder)
         peer.channel.unread += state.unread
         peer._loop.call_soon(peer._handle_unread)
         if state.unsent:

@@ -10,6 +10,7 @@ from rollcluster.wire.base import Message
 MAX_PAYLOAD = 32 * MB
 MAX_JOB_SIZE = 256 * MB
 MAX_PIECES = 1_000_000
+BUDGET = 0.05  # seconds for one batch of a map; short, so that calls get a turn and progress shows
 
 FaultKind = Literal[
     "UnknownTask",
@@ -96,11 +97,6 @@ class Close(Message):
     """Asks for no more work. The master echoes it, after the last that it has sent."""
 
 
-class Run(Message):
-    work: Submit
-    budget: float  # start no further piece after this many seconds
-
-
 class Ran(Message):
     part: Part
     seconds: float
@@ -109,4 +105,4 @@ class Ran(Message):
 from_caller = msgspec.msgpack.Decoder(Describe | Submit | Cancel)
 to_caller = msgspec.msgpack.Decoder(Described | Part | Fault)
 from_executor = msgspec.msgpack.Decoder(Open | Close | Ran | Fault)
-to_executor = msgspec.msgpack.Decoder(Run | Close)
+to_executor = msgspec.msgpack.Decoder(Submit | Close)

@@ -8,9 +8,9 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollcluster.tasks.server.dispatch import BUDGET, Dispatcher, Executor, Job
+from rollcluster.tasks.server.dispatch import Dispatcher, Executor, Job
 from rollcluster.tasks.server.estimates import Index
-from rollcluster.wire.tasks import Part, Spec, Submit
+from rollcluster.wire.tasks import BUDGET, Part, Spec, Submit
 
 PIECE = 0.02  # seconds, at speed 1
 

@@ -50,7 +50,8 @@ def test_a_conversation_goes_on_from_any_byte():
         old.channel.fill()
         state = msgspec.structs.replace(old.hand_over(), fd=os.dup(ours.fileno()))
         old.close()
-        new = Peer.adopt(state, decoder, lambda message, _: heard.put_nowait(message))
+        new = Peer.adopt(state, decoder)
+        new.take_over(on_message=lambda message, _: heard.put_nowait(message))
         theirs.send(frame(small)[cut:])
         with theirs:
             assert (await asyncio.to_thread(Channel(theirs, decoder).receive, 10))[0] == large

@@ -42,17 +42,17 @@ class ProcessCache:
         master = self._cluster.master
         return master.timeout if master else _DEFAULTS.cache_timeout
 
-    def find(self, store: str, key: wire.Key, with_value: bool = True) -> Found:
+    def find(self, store: str, key: wire.Key) -> Found:
         master = self._cluster.master
-        if master and (found := master.reader.find(store, key, with_value)):
+        if master and (found := master.reader.find(store, key)):
             return found
         if not is_valid_key(key):
             return Found(None)
         return Found(*self.link.ask(wire.Get(store, key)))
 
-    async def afind(self, store: str, key: wire.Key, with_value: bool = True) -> Found:
+    async def afind(self, store: str, key: wire.Key) -> Found:
         master = self._cluster.master
-        if master and (found := master.reader.find(store, key, with_value)):
+        if master and (found := master.reader.find(store, key)):
             return found
         if not is_valid_key(key):
             return Found(None)

@@ -61,13 +61,13 @@ class Reader:
     def bucket(self, store: str, key: Key) -> int:
         return xxh3_64_intdigest(name_of(store, key), self._seed) & BUCKET_MASK
 
-    def find(self, store: str, key: Key, with_value: bool = True) -> Found | None:
+    def find(self, store: str, key: Key) -> Found | None:
         """Like `read`, but it holds what it has room for, and reads again only on a change."""
         held = self._held[store].get(key)
         if held is not None and self.stamps[held.bucket] == held.stamp:
             return held
-        found = self.read(store, key, with_value)
-        if found is not None and with_value:
+        found = self.read(store, key)
+        if found is not None:
             growth = found.size - held.size if held else found.size + _OVERHEAD
             if growth <= self._room:
                 self._held[store][key] = found
@@ -76,8 +76,8 @@ class Reader:
                 self._held, self._room = defaultdict(dict), MOST_HELD
         return found
 
-    def read(self, store: str, key: Key, with_value: bool = True) -> Found | None:
-        """None if only the master can tell. Without the value, an entry has an empty one."""
+    def read(self, store: str, key: Key) -> Found | None:
+        """None if only the master can tell."""
         try:
             name = name_of(store, key)
         except ValueError:  # no entry can have this key
@@ -99,12 +99,12 @@ class Reader:
             offset += NAME_AT
             start = offset + len(name)
             if name_size == len(name) and data[offset:start] == name:
-                raw = data[start : start + size] if with_value else b""
+                raw = data[start : start + size]
                 monotonic()
                 if stamps[bucket] != stamp:
                     return None
                 self._marks[hash & MARK_MASK] = 1
-                value = DECODERS[kind](raw) if kind != PICKLE and with_value else raw
+                value = DECODERS[kind](raw) if kind != PICKLE else raw
                 return Found(value, expires, version, bucket, stamp, name_size + size)
             if stamps[bucket] != stamp:
                 return None

@@ -97,7 +97,7 @@ class Store:
 
     def ttl(self, id: Id) -> float | None:
         """The seconds that the entry has left: `math.inf` with no lifetime, None with no entry."""
-        return _time_left(process_cache.find(self.name, _key_to_read(id), with_value=False))
+        return _time_left(process_cache.find(self.name, _key_to_read(id)))
 
     def clear(self) -> None:
         """Remove all entries of this store."""
@@ -196,7 +196,7 @@ class Store:
 
     async def attl(self, id: Id) -> float | None:
         """Like `ttl`, but it waits on the event loop."""
-        return _time_left(await process_cache.afind(self.name, _key_to_read(id), with_value=False))
+        return _time_left(await process_cache.afind(self.name, _key_to_read(id)))
 
     async def aclear(self) -> None:
         """Like `clear`, but it waits on the event loop."""

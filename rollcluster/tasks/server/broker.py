@@ -11,7 +11,7 @@ from rollcluster.common.hashring import owner
 from rollcluster.config.fields import suggest
 from rollcluster.control.model import IndexStatus, ServiceState, ServiceStatus
 from rollcluster.settings import Service
-from rollcluster.tasks.server.dispatch import BUDGET, Batch, Dispatcher, Executor, Job
+from rollcluster.tasks.server.dispatch import Batch, Dispatcher, Executor, Job
 from rollcluster.tasks.server.estimates import Index
 from rollcluster.tasks.server.running import (
     RunningBatch,
@@ -61,7 +61,6 @@ class Broker:
         self._patient_until = 0.0
         self._nodes = nodes  # this host's own first
         self._watchers: list[Callable[[], None]] = []
-        self._performances: defaultdict[tuple[str, int], Index] = defaultdict(Index)
         self._reconsidering: set[Dispatcher] = set()
         self._loop = asyncio.get_running_loop()
 
@@ -91,19 +90,18 @@ class Broker:
         return self.is_leaving or time.monotonic() < self._patient_until
 
     def submit(self, job: Job) -> None:
-        name = job.work.task.partition(".")[0]
-        if refusal := self._refusal(name, job.host):
+        if refusal := self._refusal(job.service, job.host):
             job.end(refusal)
             return
         if job.work.key is not None:
-            job.host = self._host_for(job.work.key, name)
-        dispatcher = self.dispatchers[name]
+            job.host = self._host_for(job.work.key, job.service)
+        dispatcher = self.dispatchers[job.service]
         dispatcher.submit(job)
         self.pump(dispatcher)
 
     def cancel(self, job: Job) -> None:
         if not job.is_over:
-            self.dispatchers[job.work.task.partition(".")[0]].end(job)
+            self.dispatchers[job.service].end(job)
 
     def pump(self, dispatcher: Dispatcher) -> None:
         if dispatcher.pump(time.monotonic()) and dispatcher not in self._reconsidering:
@@ -189,22 +187,20 @@ class Broker:
                 job = callers[each.caller].new_job(each.work)
                 job.host, job.unanswered, job.is_split = each.host, each.unanswered, True
                 job.spans = [range(*span) for span in each.unstarted]
-                self.dispatchers[each.work.task.partition(".")[0]].restore(job)
+                if job.spans:
+                    self.dispatchers[job.service].enqueue(job)
             jobs.append(job)
         for worker in running.workers:
-            self._adopt_worker(worker, jobs)
-
-    def _adopt_worker(self, worker: RunningServiceWorker, jobs: Sequence[Job]) -> None:
-        service = worker.serve.service
-        peer, dispatcher = Peer.adopt(worker.peer, wire.from_executor), self.dispatchers[service]
-        executor = self._attend_worker(peer, worker.serve, worker.pid)
-        if worker.is_open or worker.batch:
-            self._performances[service, executor.number] = executor.performance
-            dispatcher.add(executor)
+            peer = Peer.adopt(worker.peer, wire.from_executor)
+            executor = self._attend_worker(peer, worker.serve, worker.pid)
             executor.is_open = worker.is_open
-        if batch := worker.batch:
-            dispatcher.occupy(Batch(jobs[batch.job], executor, range(*batch.span), batch.began))
-        self._loop.call_soon(self.pump, dispatcher)
+            dispatcher = self.dispatchers[worker.serve.service]
+            if worker.is_open or worker.batch:
+                dispatcher.add(executor)
+            if batch := worker.batch:
+                span = range(*batch.span)
+                executor.batches.append(Batch(jobs[batch.job], executor, span, batch.began))
+            self._loop.call_soon(self.pump, dispatcher)
 
     def _outside_work(self) -> tuple[list[Job], list[Batch]]:
         """What waits, and what runs."""
@@ -240,7 +236,7 @@ class Broker:
 
     def _attend_worker(self, peer: Peer, serve: wire.Serve, pid: int) -> Executor:
         def start(batch: Batch) -> None:
-            peer.send(wire.Run(batch.work(0), BUDGET))
+            peer.send(batch.work(0))
 
         def hear(message: Message, _: Sequence[int]) -> None:
             if isinstance(message, wire.Ran):
@@ -249,9 +245,8 @@ class Broker:
                 dispatcher.fail(executor.batches[0], message)
             elif isinstance(message, wire.Open):
                 if executor not in dispatcher.executors:
-                    self._performances[slot] = executor.performance
                     dispatcher.add(executor)
-                executor.open()
+                executor.is_open = True
                 self._tell_watchers()
             else:
                 dispatcher.close(executor)
@@ -265,8 +260,10 @@ class Broker:
                 self.pump(dispatcher)
                 self._tell_watchers()
 
-        dispatcher, slot = self.dispatchers[serve.service], (serve.service, serve.number)
-        performance = self._performances[slot].or_new(serve.performance, serve.enforce_performance)
+        dispatcher = self.dispatchers[serve.service]
+        learnt = {each.number: each.performance for each in dispatcher.executors if not each.host}
+        predecessors = learnt.get(serve.number, Index())
+        performance = predecessors.or_new(serve.performance, serve.enforce_performance)
         executor = Executor(
             f"worker {serve.number} ({pid})", performance, serve.tasks, start, number=serve.number
         )

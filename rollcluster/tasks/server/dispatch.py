@@ -12,15 +12,16 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from rollcluster.settings import MB
 from rollcluster.tasks.faults import timed_out, unknown_task
 from rollcluster.tasks.server.estimates import Estimates, Index
-from rollcluster.wire.tasks import Fault, Part, Spec, Submit
+from rollcluster.wire.tasks import BUDGET, Fault, Part, Spec, Submit
 
 MAX_QUEUED = 10_000
 MAX_QUEUED_SIZE = 512 * MB
 MAX_ATTEMPTS = 3
-BUDGET = 0.05  # for one batch of a map; short, so that calls get a turn and progress shows
 WORTH_WAITING = 0.002
 REMEASURE_AFTER = 5.0
 _MAX_BATCH_SIZE = 4 * MB
@@ -32,7 +33,7 @@ class Job:
         self, work: Submit, reply: Callable[[Part | Fault], None], host: str | None = None
     ) -> None:
         self.work = work
-        self.task = work.task.partition(".")[2]
+        self.service, _, self.task = work.task.partition(".")
         self.reply = reply
         self.host = host  # where it must run: "" for here, None for anywhere
         self.size = sum(map(len, work.pieces or ()))
@@ -50,7 +51,7 @@ class Job:
     def end(self, fault: Fault | None = None) -> None:
         was_over, self.is_over = self.is_over, True
         if fault and not was_over:
-            self.reply(Fault(self.work.id, fault.kind, fault.message, fault.type, fault.traceback))
+            self.reply(replace(fault, id=self.work.id))
 
 
 @dataclass(eq=False, slots=True)
@@ -64,20 +65,21 @@ class Executor:
     width: int = 1  # its number of workers
     is_open: bool = False
     batches: list["Batch"] = field(default_factory=list)
-    used: int = 0
     last_started: float = 0
 
     @property
     def weight(self) -> float:
         return self.performance.value * self.width
 
-    def open(self) -> None:
-        self.is_open = True
+    @property
+    def room(self) -> int:
+        """Its workers that are free. A batch takes one for each piece."""
+        return self.width - sum(len(batch.span) for batch in self.batches)
 
     def update(self, width: int, tasks: Mapping[str, Spec], performance: Index) -> None:
         """Follow what another host offers, and take work."""
         self.width, self.tasks, self.performance = width, tasks, performance
-        self.open()
+        self.is_open = True
 
     def rank(self) -> tuple[str, int]:
         return self.host, self.number
@@ -98,8 +100,6 @@ class Batch:
     executor: Executor
     span: range
     began: float
-    expected: float = 0
-    lanes: int = 0  # how many of the executor's workers it takes
 
     def work(self, id: int) -> Submit:
         whole, span = self.job.work, self.span
@@ -131,12 +131,12 @@ class Dispatcher:
             text = f"{len(self.queue)} calls wait for {job.work.task}; call less, or add workers"
             self.end(job, Fault(0, "QueueFull", text))
         elif not self._refuse_if_unknown(job):
-            self._enqueue(job)
+            self.enqueue(job)
 
-    def restore(self, job: Job) -> None:
-        """Take up one that another master had begun."""
-        if job.spans:
-            self._enqueue(job)
+    def enqueue(self, job: Job) -> None:
+        if job not in self.queue:
+            self.queue[job] = None
+            self._queued_size += job.size
 
     def end(self, job: Job, fault: Fault | None = None) -> None:
         self._dequeue(job)
@@ -151,20 +151,26 @@ class Dispatcher:
                 job.unanswered -= part.stop - part.start
                 job.is_over, part.id = not job.unanswered, job.work.id
                 job.reply(part)
-        self._vacate(batch)
+        executor.batches.remove(batch)
         rounds = math.ceil(done / executor.width)
         self.estimates.learn(self.resources[job.task], executor.performance, seconds, rounds)
-        if not job.is_over:
-            self._give_back(job, executor, batch.span[done:])
+        if (rest := batch.span[done:]) and not job.is_over:
+            if executor.is_open and executor.performance.enforced:  # so its share stays exact
+                job.shares[executor] = range(rest.start, job.shares.get(executor, rest).stop)
+            else:
+                job.spans.append(rest)
+            self.enqueue(job)
 
     def fail(self, batch: Batch, fault: Fault) -> None:
-        job, executor = batch.job, self._vacate(batch)
+        job, executor = batch.job, batch.executor
+        executor.batches.remove(batch)
         job.losses[batch.span.start] = losses = job.losses.get(batch.span.start, 0) + 1
         spec = executor.tasks.get(job.task, Spec())
         may_rerun = fault.kind == "WorkerLost" and spec.retry
         never_began = fault.kind == "ServiceStopped" and len(batch.span) == 1
         if (may_rerun or never_began) and losses < MAX_ATTEMPTS and not job.is_over:
-            self._give_back(job, executor, batch.span)
+            job.spans.append(batch.span)
+            self.enqueue(job)
         else:
             self.end(job, fault)
 
@@ -206,10 +212,10 @@ class Dispatcher:
                 held_back = held_back or job is not None
         return held_back
 
-    def _best_free_executor(self, now: float, passed: Sequence[Executor] = ()) -> Executor | None:
+    def _best_free_executor(self, now: float, passed: Sequence[Executor]) -> Executor | None:
         best = None
         for executor in self.executors:
-            if executor.is_open and executor.used < executor.width and executor not in passed:
+            if executor.is_open and executor.room > 0 and executor not in passed:
                 if executor.is_due_for_measuring(now):
                     return executor
                 if best is None or executor.performance.value > best.performance.value:
@@ -249,10 +255,8 @@ class Dispatcher:
             return False
         if executor.is_due_for_measuring(now):
             return False
-        waits = {
-            e: _wait(e, now) for e in self.executors if e.performance.value > speed and e.suits(job)
-        }
-        if not waits:
+        faster = (e for e in self.executors if e.performance.value > speed and e.suits(job))
+        if not (waits := {other: self._wait_for(other, now) for other in faster}):
             return False
         ahead = itertools.islice(self.queue, _LOOK_AHEAD)
         backlog = sum(self._cost(other) * other.unassigned for other in ahead)
@@ -276,17 +280,8 @@ class Dispatcher:
             self._dequeue(job)
         batch = Batch(job, executor, source[:count], now)
         executor.start(batch)
-        self.occupy(batch)
-
-    def occupy(self, batch: Batch) -> None:
-        """Count it as running."""
-        executor = batch.executor
-        batch.lanes = min(len(batch.span), executor.width)
-        rounds = math.ceil(len(batch.span) / executor.width)
-        batch.expected = self._cost(batch.job) * rounds / executor.performance.value
         executor.batches.append(batch)
-        executor.used += batch.lanes
-        executor.last_started = batch.began
+        executor.last_started = now
 
     def _batch_length(self, executor: Executor, job: Job, source: range, is_share: bool) -> int:
         pieces = job.work.pieces
@@ -301,7 +296,7 @@ class Dispatcher:
         if not takes_segments and not (is_share and executor.host):
             measured = self.resources[job.task].measured
             count = min(count, BUDGET * executor.weight / self._cost(job) if measured else 0)
-        count = max(math.ceil(count), executor.width - executor.used)
+        count = max(math.ceil(count), executor.room)
         if pieces is None:
             return count
         first = source.start - job.work.start
@@ -312,45 +307,22 @@ class Dispatcher:
         resource = self.resources.get(job.task)
         return self.estimates.unit * resource.value if resource else 0
 
-    def _give_back(self, job: Job, executor: Executor, span: range) -> None:
-        if not span:
-            return
-        if (
-            executor.is_open
-            and executor.performance.enforced
-            and job.work.stop - job.work.start > 1
-        ):
-            share = job.shares.get(executor, span[len(span) :])
-            if share.start == span.stop:
-                job.shares[executor] = range(span.start, share.stop)
-                span = span[:0]
-        if span:
-            job.spans.append(span)
-        self._enqueue(job)
+    def _wait_for(self, executor: Executor, now: float) -> float:
+        """Until it has room. A batch that is overdue is expected to take as much longer again."""
+
+        def wait(batch: Batch) -> float:
+            rounds = math.ceil(len(batch.span) / executor.width)
+            seconds = self._cost(batch.job) * rounds / executor.performance.value
+            return abs(batch.began + seconds - now)
+
+        return 0 if executor.room > 0 else min(map(wait, executor.batches))
 
     def _refuse_if_unknown(self, job: Job) -> bool:
         if self.executors and not any(job.task in each.tasks for each in self.executors):
             self.end(job, unknown_task(job.work, self.executors[-1].tasks))
         return job.is_over
 
-    def _vacate(self, batch: Batch) -> Executor:
-        batch.executor.batches.remove(batch)
-        batch.executor.used -= batch.lanes
-        return batch.executor
-
-    def _enqueue(self, job: Job) -> None:
-        if job not in self.queue:
-            self.queue[job] = None
-            self._queued_size += job.size
-
     def _dequeue(self, job: Job) -> None:
         if job in self.queue:
             del self.queue[job]
             self._queued_size -= job.size
-
-
-def _wait(executor: Executor, now: float) -> float:
-    """Until it has room. A batch that is overdue is expected to take as much longer again."""
-    if executor.used < executor.width:
-        return 0
-    return min(abs(batch.began + batch.expected - now) for batch in executor.batches)
