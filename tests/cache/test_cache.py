@@ -396,6 +396,15 @@ def test_saves_at_import_and_in_the_factory_reach_everyone(site, preload):
     assert cluster.eval("cache_sync.get('seed'), cache_sync.get('new')") == [1, 2]
 
 
+def test_a_template_that_has_used_the_cache_keeps_none_of_it(site):
+    site.deploy(1, "cache_sync.save('a', 1), asyncio.run(cache_sync.aincr('a'))")
+    cluster = site.run("wsgi", "--preload=always", workers=1)
+    children = psutil.Process(cluster.pid).children()
+    (template,) = [child for child in children if "template" in " ".join(child.cmdline())]
+    assert "rollcluster-cache" not in Path(f"/proc/{template.pid}/maps").read_text()
+    assert cluster.eval("cache_sync.get('a')") == 2
+
+
 def test_processes_that_the_app_forks_share_the_cache_and_spare_its_link(site, interface):
     site.deploy(
         1,

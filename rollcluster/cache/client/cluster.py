@@ -54,7 +54,7 @@ class ClusterLink:
         self._idle: list[Connection] = []
         self._on_hub: HubConnection | None = None
         self._on_loops: dict[asyncio.AbstractEventLoop, LoopConnection] = {}
-        self._opening_on_hub: threading.Lock | None = None  # made after gevent has patched it
+        self._opening_on_hub: threading.RLock | None = None  # made after gevent has patched it
         self._adopting = native.RLock()
 
     def connect(self) -> None:
@@ -104,19 +104,23 @@ class ClusterLink:
         self._close_idle()
         if self._on_hub:
             self._on_hub.close()
-        if self.master:
-            self.master.close()
+        self._let_go()
 
     def abandon(self) -> None:
         """Drop the descriptors without a word, as a forked child must."""
         for sock in list(_sockets):
             sock.close()
+        self._let_go()
+
+    def _let_go(self) -> None:
+        """The memory is unmapped with the last reference to it."""
         if self.master:
             self.master.close()
+        self.master, self._on_hub, self._on_loops, self._idle = None, None, {}, []
 
     def _take(self) -> Connection:
         if _is_on_hub():
-            self._opening_on_hub = self._opening_on_hub or threading.Lock()
+            self._opening_on_hub = self._opening_on_hub or threading.RLock()
             with self._opening_on_hub:
                 if self._on_hub is None or self._on_hub.is_closed:
                     self._on_hub = self._open(HubConnection)

@@ -112,7 +112,6 @@ class MasterHandles:
         return True
 
     def close(self) -> None:
-        """The memory is unmapped with the last reference to it."""
         for each in self.queue, self._data_file, self._lifeline:
             each.close()
 
