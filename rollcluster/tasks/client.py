@@ -17,7 +17,7 @@ from rollcluster.tasks.faults import timed_out, too_large
 from rollcluster.wire import tasks as wire
 from rollcluster.wire.base import Message
 from rollcluster.wire.channel import Channel
-from rollcluster.wire.peer import SharedPeer, of_this_loop
+from rollcluster.wire.peer import Replies, SharedPeer, of_this_loop
 
 Progress = Callable[[int, int], object]
 Key = str | int | None
@@ -126,13 +126,13 @@ class _Job:
             return await asyncio.to_thread(self._run_inline, asyncio.get_running_loop())
         if self._encode(_codecs.get(self._service) or await asyncio.to_thread(self._ask_for_codec)):
             peer = of_this_loop(_on_loops, lambda: SharedPeer(context.dial(), wire.to_caller))
-            with peer.expecting(id := self._work.id):
+            with Replies(peer, self._work.id) as replies:
                 peer.send(self._work)
                 try:
-                    while not self._take(await peer.receive(id, self._time_left())):
+                    while not self._take(await replies.get(self._time_left())):
                         pass
                 except BaseException as error:
-                    peer.send(wire.Cancel(id))
+                    peer.send(wire.Cancel(self._work.id))
                     if type(error) is EOFError and peer.closed:
                         _raise_for(_MASTER_LOST)
                     raise

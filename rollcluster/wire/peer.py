@@ -4,9 +4,10 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Self, TypeVar
 
 import msgspec
 
@@ -14,8 +15,6 @@ from rollcluster.wire.base import Message
 from rollcluster.wire.channel import Channel, Decoder, SendQueue, close_all, frame
 
 log = logging.getLogger("rollcluster")
-
-_LONGEST_TIMER = 1e8
 
 
 def _nothing(*_: object) -> None:
@@ -169,55 +168,61 @@ class Peer:
 
 
 class SharedPeer(Peer):
-    """A connection on which all the tasks of an event loop make calls, each with its own id.
-
-    A subclass sees each message in `route`, and passes it on with `deliver`.
-    """
+    """A connection on which all the tasks of an event loop make calls, each with its own id."""
 
     def __init__(self, sock: socket.socket, decoder: Decoder) -> None:
-        super().__init__(sock, decoder, self.route, lambda: self.deliver_to_all(None))
-        self._replies: dict[int, asyncio.Queue[Any]] = {}
+        super().__init__(sock, decoder, self.route, self._wake_all)
+        self.calls: dict[int, Replies] = {}
 
     def route(self, message: Any, fds: Sequence[int]) -> None:
-        self.deliver(message.id, message)
+        if replies := self.calls.get(message.id):
+            replies.put(message)
 
-    def deliver(self, id: int, reply: object) -> None:
-        if replies := self._replies.get(id):
-            replies.put_nowait(reply)
-
-    def deliver_to_all(self, reply: object) -> None:
+    def _wake_all(self) -> None:
         if not self._loop.is_closed():
-            for replies in self._replies.values():
-                replies.put_nowait(reply)
+            for replies in self.calls.values():
+                replies.wake()
 
-    @contextmanager
-    def expecting(self, id: int) -> Iterator[None]:
-        self._replies[id] = asyncio.Queue()
-        try:
-            yield
-        finally:
-            del self._replies[id]
 
-    async def receive(self, id: int, timeout: float) -> Any:
-        """That call's next reply, or None after the timeout. EOFError if none can come."""
+class Replies:
+    """Collects those of one call, during a `with` block."""
 
-        def give_up() -> None:
-            while replies.empty() and self.read():  # the loop may have been blocked
-                pass
-            if replies.empty():
-                replies.put_nowait(None)
+    def __init__(self, peer: SharedPeer, id: int) -> None:
+        self._peer = peer
+        self._id = id
+        self._queue: deque[Any] = deque()
+        self._woken: asyncio.Future[None] | None = None
 
-        replies = self._replies[id]
-        if self.closed:
-            replies.put_nowait(None)
-        timer = self._loop.call_later(min(timeout, _LONGEST_TIMER), give_up)
-        try:
-            reply = await replies.get()
-        finally:
-            timer.cancel()
-        if reply is None and self.closed:
+    def __enter__(self) -> Self:
+        self._peer.calls[self._id] = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del self._peer.calls[self._id]
+
+    def put(self, reply: object) -> None:
+        self._queue.append(reply)
+        self.wake()
+
+    def wake(self) -> None:
+        if self._woken and not self._woken.done():
+            self._woken.set_result(None)
+
+    async def get(self, timeout: float) -> Any:
+        """The next, or None after the timeout. Raises EOFError if none can come."""
+        if not self._queue and not self._peer.closed:
+            loop = asyncio.get_running_loop()
+            self._woken = loop.create_future()
+            timer = loop.call_later(timeout, self.wake)
+            try:
+                await self._woken
+            finally:
+                timer.cancel()
+        while not self._queue and self._peer.read():  # the loop may have been blocked
+            pass
+        if not self._queue and self._peer.closed:
             raise EOFError
-        return reply
+        return self._queue.popleft() if self._queue else None
 
 
 P = TypeVar("P", bound=SharedPeer)

@@ -21,7 +21,7 @@ from rollcluster.cache import memory
 from rollcluster.cache.client.handles import MasterHandles, NotSent, Packet, overdue, unreachable
 from rollcluster.wire import cache as wire
 from rollcluster.wire.channel import SEND_FLAGS, Channel
-from rollcluster.wire.peer import SharedPeer
+from rollcluster.wire.peer import Replies, SharedPeer
 
 _FULL_QUEUE_REST = 0.001
 # Credit is kept for this many stores. An app with a store for each tenant would otherwise
@@ -204,16 +204,15 @@ class LoopConnection(_Sender, SharedPeer):
     async def ask(self, request: wire.Question) -> wire.Answer:
         if self.id and self._send_on_credit(request):
             return _SENT
-        with self.expecting(ticket := next(self._counts)):
+        with Replies(self, ticket := next(self._counts)) as replies:
             try:
                 if not self.id:
-                    timeout = self._join_timeout
-                    _check_greeting(await self.receive(ticket, timeout), timeout)
+                    _check_greeting(await replies.get(self._join_timeout), self._join_timeout)
                 with self._pack(ticket, request) as packet:
                     if self._turn.locked() or not self.master.try_send(packet):
                         await self._send_in_turn(packet)
                 timeout = self.master.timeout_for(request)
-                while not (answer := await self.receive(ticket, timeout)):
+                while not (answer := await replies.get(timeout)):
                     timeout = self.master.time_left()
             except EOFError:
                 raise (unreachable("it has ended") if self.id else NotSent()) from None
@@ -221,12 +220,14 @@ class LoopConnection(_Sender, SharedPeer):
         return answer
 
     def route(self, message: Any, fds: Sequence[int]) -> None:
-        is_greeting = not self.id
-        self._note(message, fds)
-        if not is_greeting:
-            self.deliver(message.ticket, message)
+        if self.id:
+            self._note(message, fds)
+            if replies := self.calls.get(message.ticket):
+                replies.put(message)
             return
-        self.deliver_to_all(message)
+        self._note(message, fds)
+        for replies in self.calls.values():  # all are waiting for this greeting
+            replies.put(message)
         if not self.id:
             self.close()
 
