@@ -142,7 +142,7 @@ def attach(name: str) -> None:
     """Join the running cluster of that name, from a script. Raises NotRunning without it."""
     discovery.find(name=name)
     lifecycle.start_afresh()
-    context.attach(lambda: str(discovery.find(name=name)["address"]))
+    context.attach(lambda: str(discovery.find(name, waits=False)["address"]))
     lifecycle.connect()
 
 

@@ -114,9 +114,10 @@ def _report_unloadable(key: Key, cause: str) -> None:
         log.warning("this release cannot load cached %r, so it is a miss: %s", to_id(key), cause)
 
 
-def to_expiry(ttl: Lifetime) -> float | None:
+def to_expiry(ttl: Lifetime) -> float:
+    """On the monotonic clock, or 0 for no lifetime."""
     if ttl is None:
-        return None
+        return 0.0
     seconds = ttl.total_seconds() if isinstance(ttl, timedelta) else ttl
     if not isinstance(seconds, int | float) or not 0 < seconds <= _MAX_TTL:
         raise CacheValueError(f"ttl cannot be {ttl!r}; give seconds above 0, or None for no limit")

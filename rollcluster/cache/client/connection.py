@@ -14,11 +14,12 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from io import FileIO
 from typing import Any
 
 from rollcluster import errors
 from rollcluster.cache import memory
-from rollcluster.cache.client.handles import MasterHandles, NotSent, Packet, overdue, unreachable
+from rollcluster.cache.client.handles import MasterHandles, NotSent, overdue, unreachable
 from rollcluster.wire import cache as wire
 from rollcluster.wire.channel import SEND_FLAGS, Channel
 from rollcluster.wire.peer import Replies, SharedPeer
@@ -53,7 +54,7 @@ class _Sender:
     def _send_on_credit(self, request: wire.Question) -> bool:
         """Send it with no wait for an answer, if that is possible now."""
         if type(request) is wire.SaveBroadcast:
-            size = wire.cost(request.key, request.entry)
+            size = wire.cost(request.key, request.entry.value)
         elif type(request) is wire.DeleteBroadcast:
             size = 0
         else:
@@ -71,17 +72,18 @@ class _Sender:
         reader.stamps[bucket] = self.id << memory.WRITER_SHIFT | next(self._counts)
         return True
 
-    def _pack(self, ticket: int, request: wire.Question) -> Packet:
+    def _pack(self, ticket: int, request: wire.Question) -> tuple[bytes, FileIO | None]:
         returned = None
         if type(request) is wire.SaveBroadcast or type(request) is wire.DeleteBroadcast:
             stores = {request.store, *list(self._credit)[:-_MOST_CREDITS]} & self._credit.keys()
             returned = {store: self._credit.pop(store).size for store in stores}
         elif type(request) is wire.Lock:
             request.owner = self.master.owner
-        data = wire.packet(self.id, request, ticket, returned)
-        if len(data) <= wire.MAX_PACKET:
-            return Packet(data)
-        return Packet(wire.packet(self.id, wire.InFile(len(data)), ticket, returned), attached=data)
+        packet = wire.packet(self.id, request, ticket, returned)
+        if len(packet) <= wire.MAX_PACKET:
+            return packet, None
+        notice = wire.packet(self.id, wire.InFile(len(packet)), ticket, returned)
+        return notice, self.master.put_in_file(packet)
 
     def _note(self, reply: Any, fds: Sequence[int]) -> None:
         if type(reply) is wire.Welcome:
@@ -113,8 +115,8 @@ class Connection(_Sender):
         self.channel.close()
 
     def _exchange(self, ticket: int, request: wire.Question) -> wire.Answer:
-        with self._pack(ticket, request) as packet:
-            self.master.send(packet)
+        packet, file = self._pack(ticket, request)
+        self.master.send(packet, file)
         entries: dict[wire.Key, wire.Value | None] = {}
         while type(reply := self._await_reply(ticket, request)) is not wire.Answer:
             if reply.is_first:
@@ -122,6 +124,8 @@ class Connection(_Sender):
             entries.update(reply.entries)
             if reply.is_last:
                 return wire.Answer(ticket, entries)
+        if file:
+            self.master.give_back(file)
         return reply
 
     def _await_reply(self, ticket: int, request: wire.Question) -> Any:
@@ -208,14 +212,16 @@ class LoopConnection(_Sender, SharedPeer):
             try:
                 if not self.id:
                     _check_greeting(await replies.get(self._join_timeout), self._join_timeout)
-                with self._pack(ticket, request) as packet:
-                    if self._turn.locked() or not self.master.try_send(packet):
-                        await self._send_in_turn(packet)
+                packet, file = self._pack(ticket, request)
+                if self._turn.locked() or not self.master.try_send(packet, file):
+                    await self._send_in_turn(packet, file)
                 timeout = self.master.timeout_for(request)
                 while not (answer := await replies.get(timeout)):
                     timeout = self.master.time_left()
             except EOFError:
                 raise (unreachable("it has ended") if self.id else NotSent()) from None
+        if file:
+            self.master.give_back(file)
         assert type(answer) is wire.Answer
         return answer
 
@@ -237,10 +243,10 @@ class LoopConnection(_Sender, SharedPeer):
         else:
             self.close()
 
-    async def _send_in_turn(self, packet: Packet) -> None:
+    async def _send_in_turn(self, packet: bytes, file: FileIO | None) -> None:
         deadline = time.monotonic() + self.master.timeout
         async with self._turn:
-            while not self.master.try_send(packet):
+            while not self.master.try_send(packet, file):
                 await asyncio.sleep(min(self.master.time_left(deadline), _FULL_QUEUE_REST))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from rollcluster.cache.client.connection import Connection
-from rollcluster.cache.client.handles import MasterHandles, NotSent, Packet
+from rollcluster.cache.client.handles import MasterHandles, NotSent
 from rollcluster.cache.client.watchers import Watchers, running_future
 from rollcluster.errors import CacheUnavailable
 from rollcluster.wire import cache as wire
@@ -41,7 +41,7 @@ class Feed:
         """If the master has gone there is no need, as a new connection sends every watch."""
         if connection := self._connection:
             with suppress(NotSent):
-                connection.master.send(Packet(wire.packet(connection.id, request)))
+                connection.master.send(wire.packet(connection.id, request))
 
     def stop(self) -> None:
         self._stopped.set()

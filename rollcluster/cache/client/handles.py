@@ -10,14 +10,15 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from io import FileIO
-from typing import Self
 
 from rollcluster.cache import memory
 from rollcluster.cache.client.reader import Reader
 from rollcluster.errors import CacheUnavailable
+from rollcluster.settings import MB
 from rollcluster.wire import cache as wire
 from rollcluster.wire.channel import SEND_FLAGS, rights, wait_for
 
+_LARGEST_KEPT_FILE = 4 * MB
 _MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None)
 _NO_DESCRIPTORS = "this process is out of file descriptors"
@@ -35,21 +36,6 @@ def overdue(timeout: float) -> CacheUnavailable:
     return unreachable(f"no answer in {timeout:g}s; see its log, or raise cache_timeout")
 
 
-class Packet:
-    """What is `attached` goes along in a file, which is open until the `with` block ends."""
-
-    def __init__(self, data: bytes, attached: bytes = b"") -> None:
-        self.data = data
-        self.file = _memory_file(attached) if attached else None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self.file:
-            self.file.close()
-
-
 class MasterHandles:
     def __init__(self, welcome: wire.Welcome, fds: Sequence[int]) -> None:
         files = [FileIO(fd, "r+") for fd in fds]
@@ -63,6 +49,7 @@ class MasterHandles:
             self.queue = socket.socket(socket.AF_UNIX, kind, fileno=os.dup(queue.fileno()))
             self.queue.setblocking(False)  # gevent's sockets would wait, whatever the flags
             self.reader = Reader(self.id, versions, self._data_file)
+        self._spare_files: list[FileIO] = []
         self._late_sender = ThreadPoolExecutor(1, "rollcluster-unlock")
 
     @property
@@ -86,43 +73,56 @@ class MasterHandles:
         deadline = math.inf if request.deadline is None else request.deadline
         return self.timeout + max(deadline - time.monotonic(), 0)
 
-    def try_send(self, packet: Packet) -> bool:
+    def try_send(self, packet: bytes, file: FileIO | None = None) -> bool:
         """False if the queue is full."""
         try:
-            fds = [packet.file.fileno()] if packet.file else []
-            self.queue.sendmsg([packet.data], rights(fds), SEND_FLAGS)
+            self.queue.sendmsg([packet], rights([file.fileno()] if file else []), SEND_FLAGS)
         except BlockingIOError:
             return False
         except ConnectionError:
             raise NotSent from None
         return True
 
-    def send(self, packet: Packet, deadline: float = 0) -> None:
-        while not self.try_send(packet):
+    def send(self, packet: bytes, file: FileIO | None = None, deadline: float = 0) -> None:
+        while not self.try_send(packet, file):
             deadline = deadline or time.monotonic() + self.timeout
             wait_for(self.queue.fileno(), select.POLLOUT, self.time_left(deadline))
 
     def unlock(self, unlock: wire.Unlock) -> bool:
         """Never wait, and say whether it has been sent. If not, a thread sends it when it can."""
-        packet = Packet(wire.packet(writer=0, request=unlock))
+        packet = wire.packet(writer=0, request=unlock)
         with suppress(NotSent):  # the lock has ended with the master
             if not self.try_send(packet):
-                self._late_sender.submit(self.send, packet, math.inf)
+                self._late_sender.submit(self.send, packet, deadline=math.inf)
                 return False
         return True
 
+    def put_in_file(self, packet: bytes) -> FileIO:
+        try:
+            file = self._spare_files.pop()
+        except IndexError:
+            file = _new_memory_file()
+        os.pwrite(file.fileno(), packet, 0)
+        return file
+
+    def give_back(self, file: FileIO) -> None:
+        """Its pages are kept for the next large request, as new ones cost more than the copy."""
+        if self._spare_files or os.fstat(file.fileno()).st_size > _LARGEST_KEPT_FILE:
+            file.close()
+        else:
+            self._spare_files.append(file)
+
     def close(self) -> None:
-        for each in self.queue, self._data_file, self._lifeline:
-            each.close()
+        self.queue.close()
+        for file in self._data_file, self._lifeline, *self._spare_files:
+            file.close()
 
 
-def _memory_file(data: bytes) -> FileIO:
+def _new_memory_file() -> FileIO:
     # Through `map`, no Python code runs while the descriptor has no owner. So no signal handler
     # can raise there and leak it.
     fds = map(_libc.memfd_create, [b"rollcluster-request"], [_MFD_CLOEXEC])
     try:
-        file = next(map(FileIO, fds, ["r+"]))
+        return next(map(FileIO, fds, ["r+"]))
     except ValueError:
         raise unreachable(_NO_DESCRIPTORS) from None
-    file.write(data)
-    return file

@@ -54,7 +54,7 @@ class PrivateLink:
                 return self._decide(request)
             if isinstance(request, wire.ListEntries):
                 entries, now = self._state.entries(request.store), time.monotonic()
-                return {key: wire.live(entry, now) for key, entry in entries}
+                return {key: entry.value for key, entry in entries if not entry.has_expired(now)}
             if isinstance(request, wire.PublishMessage):
                 self._watchers.tell(wire.Published(request.topic, request.value, os.getpid()))
                 return None
@@ -112,9 +112,6 @@ class PrivateLink:
         return timer
 
     # What the state tells and asks
-
-    def observes(self, store: str) -> bool:
-        return bool(self._watchers.all)
 
     def changed(self, change: CacheChange) -> None:
         if not self._watchers.all:

@@ -14,7 +14,6 @@ from rollcluster.cache import memory
 from rollcluster.cache.memory import (
     BUCKET_MASK,
     DECODERS,
-    HEAD_COUNT,
     HEAD_MASK,
     HEADS,
     MARK_MASK,
@@ -87,9 +86,7 @@ class Reader:
         stamp = words[bucket]
         # ARM may reorder loads, and Python has no fence as cheap as the one in the kernel's clock.
         monotonic()
-        mask = words[HEAD_MASK]
-        chain = hash & mask
-        offset = words[HEADS + (chain if chain < words[HEAD_COUNT] else chain & mask >> 1)]
+        offset = words[HEADS + (hash & words[HEAD_MASK])]
         while offset:
             try:
                 following, version, expires, _, name_size, size, kind, _, _ = _unpack(data, offset)

@@ -21,7 +21,7 @@ from rollcluster.cache.client.process import process_cache
 from rollcluster.cache.client.reader import Found
 from rollcluster.errors import CacheValueError
 from rollcluster.wire import cache as wire
-from rollcluster.wire.cache import Entry, Key, entry_of, value_of
+from rollcluster.wire.cache import Entry, Key
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Callback)
@@ -57,10 +57,8 @@ class Store:
     def add(self, id: Id, data: Any, ttl: Lifetime = None) -> bool:
         """Atomically store `data` unless the id is taken, and say whether it was stored."""
         key, entry = to_key(id), _entry(data, ttl)
-        old = _live(process_cache.find(self.name, key))
-        if to_data(value_of(old), key) is not MISSING:
-            return False
-        return bool(process_cache.link.ask(wire.Swap(self.name, key, old, entry)))
+        swap = self._add(key, entry, process_cache.find(self.name, key))
+        return bool(swap and process_cache.link.ask(swap))
 
     def incr(self, id: Id, by: int = 1, ttl: Lifetime = None) -> int:
         """Atomically add to a counter that starts at 0. `ttl` counts from its creation."""
@@ -158,10 +156,8 @@ class Store:
     async def aadd(self, id: Id, data: Any, ttl: Lifetime = None) -> bool:
         """Like `add`, but it waits on the event loop."""
         key, entry = to_key(id), _entry(data, ttl)
-        old = _live(await process_cache.afind(self.name, key))
-        if to_data(value_of(old), key) is not MISSING:
-            return False
-        return bool(await process_cache.link.aask(wire.Swap(self.name, key, old, entry)))
+        swap = self._add(key, entry, await process_cache.afind(self.name, key))
+        return bool(swap and await process_cache.link.aask(swap))
 
     async def aincr(self, id: Id, by: int = 1, ttl: Lifetime = None) -> int:
         """Like `incr`, but it waits on the event loop."""
@@ -202,6 +198,13 @@ class Store:
         """Like `clear`, but it waits on the event loop."""
         await process_cache.link.aask(wire.Clear(self.name))
 
+    def _add(self, key: Key, entry: Entry, found: Found) -> wire.Swap | None:
+        """None if the id is taken. A value that cannot be loaded counts as missing."""
+        old = _live(found)
+        if old and to_data(old.value, key) is not MISSING:
+            return None
+        return wire.Swap(self.name, key, old, entry)
+
     def _incr(self, id: Id, by: int, ttl: Lifetime) -> wire.Incr:
         if type(by) is not int or by not in wire.INT_RANGE:
             raise CacheValueError(f"by cannot be {by!r}; give an integer, or use update()")
@@ -229,12 +232,12 @@ class _Update:
             raise still_computing(self.claim.name)
         self._deadline = self._deadline or time.monotonic() + self._timeout
         self._old = _live(found)
-        data = to_data(value_of(self._old), self.key)
+        data = to_data(self._old.value, self.key) if self._old else MISSING
         return to_data(self._blank, self.key) if data is MISSING else data
 
     def swap_for(self, result: Any) -> wire.Swap:
-        kept = None if self._old is None else wire.parts_of(self._old)[1]
-        entry = entry_of(to_value(result), to_expiry(self._ttl) or kept)
+        kept = self._old.expires if self._old else 0.0
+        entry = Entry(to_value(result), to_expiry(self._ttl) or kept)
         return wire.Swap(self._store, self.key, self._old, entry)
 
 
@@ -244,12 +247,12 @@ def _key_to_read(id: Id) -> Key:
 
 
 def _entry(data: Any, ttl: Lifetime) -> Entry:
-    return entry_of(to_value(data), to_expiry(ttl))
+    return Entry(to_value(data), to_expiry(ttl))
 
 
 def _live(found: Found) -> Entry | None:
     value = found.live_value()
-    return None if value is None else entry_of(value, found.expires)
+    return None if value is None else Entry(value, found.expires)
 
 
 def _time_left(found: Found) -> float | None:
