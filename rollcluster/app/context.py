@@ -42,6 +42,7 @@ class Context:
         self.has_started = False
         self.is_draining = False
         self.is_drain_watched = False  # the app has read `worker.draining`
+        self.is_exiting = False
         self._locate: Callable[[], str] | None = None
         self._fork_callbacks: list[Callable[[], None]] = []
         os.register_at_fork(after_in_child=self._forked)
@@ -82,7 +83,9 @@ class Context:
     def _forked(self) -> None:
         if self.role is not Role.OUTSIDE:
             self.role = Role.CHILD
-        self.channel = None
+        if self.channel:
+            self.channel.close()
+            self.channel = None
         for callback in self._fork_callbacks:
             callback()
 

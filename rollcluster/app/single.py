@@ -1,19 +1,15 @@
 """Serves in one process, for development on a system other than Linux.
 
-There is no master, so the stores are the process's own, tasks run in their caller, and each
-singleton is a thread.
+There is no master, so the stores are the process's own, and tasks run in their caller.
 """
 
-import asyncio
-import inspect
 import logging
 import os
 import signal
 import subprocess
 import sys
-import threading
-import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import NoReturn
 
 from rollcluster import hooks
@@ -28,6 +24,7 @@ from rollcluster.config.invocation import describe_script
 from rollcluster.config.load import load
 from rollcluster.errors import AppError, ConfigError
 from rollcluster.logs import handler as logs
+from rollcluster.runner.single import SingleWorker
 from rollcluster.settings import Settings
 from rollcluster.tasks.definitions import Tasks
 from rollcluster.wire.messages import WEB
@@ -37,8 +34,7 @@ log = logging.getLogger("rollcluster")
 # Set for a program that we run again, so that it does not do so in its turn.
 _WATCHED = "_ROLLCLUSTER_WATCHED"
 _CONFIGURED = "_ROLLCLUSTER_CONFIGURED"
-_NOTICE = 1.0  # for a function that does not watch for the drain
-_RESTART_PAUSE = 1.0
+_EXIT_WAIT = 2.0  # beyond the grace period
 
 
 def start(given: Layer, app: Application) -> NoReturn:
@@ -69,10 +65,9 @@ def run(given: Layer, typed_in: str, import_app: Callable[[], Application]) -> N
     except Exception as error:
         print(process.users_traceback(error), file=sys.stderr)
         sys.exit(AppError.exit_code)
-    sys.exit(0)
 
 
-def _serve(app: Application, settings: Settings) -> None:
+def _serve(app: Application, settings: Settings) -> NoReturn:
     logs.route(settings)
     for name, service in settings.services.items():
         Tasks(name, service)  # imports it
@@ -81,25 +76,8 @@ def _serve(app: Application, settings: Settings) -> None:
 
     hooks.releasing.run()
     context.role, context.pool = Role.WORKER, WEB
-    singletons = [
-        threading.Thread(target=_keep_running, args=[function], name=name, daemon=True)
-        for name, function in hooks.singletons.items()
-    ]
-
-    def on_ready() -> None:
-        context.has_started = True
-        for thread in singletons:
-            thread.start()
-
-    if app.serves_http:
-        from rollcluster.app.single_server import serve
-
-        serve(app, settings, on_ready)
-    else:
-        _work(app.function, settings, on_ready)
-    deadline = time.monotonic() + _patience(settings)
-    for thread in filter(threading.Thread.is_alive, singletons):
-        thread.join(deadline - time.monotonic())
+    with ExitStack() as cleanup:
+        SingleWorker(app, settings, cleanup).run()
 
 
 def _configure(given: Layer) -> Settings:
@@ -111,8 +89,8 @@ def _configure(given: Layer) -> Settings:
     log.warning(
         "rollcluster: a cluster needs Linux, so this serves in one process, for development"
     )
-    if configuration.gunicorn or settings.http2 or settings.proxy_protocol != "off":
-        log.warning("gunicorn's hooks and access log, HTTP/2 and the PROXY protocol need Linux too")
+    if configuration.gunicorn:
+        log.warning("gunicorn's server and worker hooks need Linux too")
     for warning in configuration.warnings:
         log.warning("%s", warning)
     for note in configuration.notes:
@@ -151,61 +129,7 @@ def _rerun_on_change(settings: Settings, typed_in: str) -> NoReturn:
 def _end(program: "subprocess.Popen[bytes]", settings: Settings) -> None:
     program.terminate()
     try:
-        program.wait(settings.graceful_timeout + 2 * _NOTICE)
+        program.wait(settings.graceful_timeout + _EXIT_WAIT)
     except (subprocess.TimeoutExpired, KeyboardInterrupt):
         program.kill()
         program.wait()
-
-
-def _work(
-    function: hooks.Function | None, settings: Settings, on_ready: Callable[[], None]
-) -> None:
-    """Call the function on the main thread, and wait for a signal to end."""
-    returned, drained = threading.Event(), threading.Event()
-
-    def drain() -> None:
-        hooks.draining.run()
-        drained.set()
-        if not returned.wait(_patience(settings)):
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-
-    def on_signal(*_: object) -> None:
-        if context.is_draining:
-            raise SystemExit
-        context.is_draining = True
-        threading.Thread(target=drain, daemon=True).start()
-
-    hooks.starting.run()
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, on_signal)
-    on_ready()
-    try:
-        if function:
-            _call(function)
-        returned.set()
-        drained.wait()
-    except SystemExit:
-        if not context.is_draining:
-            raise
-    returned.set()
-    hooks.stopping.run()
-
-
-def _keep_running(singleton: hooks.Function) -> None:
-    while not context.is_draining:
-        try:
-            return _call(singleton)
-        except Exception:
-            log.exception("singleton %s failed, and starts again", singleton.__name__)
-            time.sleep(_RESTART_PAUSE)
-    return None
-
-
-def _call(function: hooks.Function) -> None:
-    if inspect.iscoroutine(result := function()):
-        asyncio.run(result)
-
-
-def _patience(settings: Settings) -> float:
-    can_end_by_itself = context.is_drain_watched or hooks.draining.functions
-    return settings.graceful_timeout if can_end_by_itself else _NOTICE

@@ -4,12 +4,16 @@ import gc
 import logging
 import os
 import signal
+import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
+from rollcluster.app.context import context
 from rollcluster.common import native
-from rollcluster.common.process import INTERRUPT_SIGNAL, flush_output
+from rollcluster.common.process import INTERRUPT_SIGNAL, flush_output, report_failure
+from rollcluster.errors import AppError
 from rollcluster.runner.outbox import BufferedChannel
 
 log = logging.getLogger("rollcluster")
@@ -17,41 +21,36 @@ log = logging.getLogger("rollcluster")
 LEAST_THREAD_WAIT = 1.0  # even when the grace period is used up
 LAST_SEND_WAIT = 2.0  # for the master to read what is still buffered
 
-_MAIN_THREAD = native.get_ident()
-_begun = threading.Event()
-
-
-def has_begun() -> bool:
-    return _begun.is_set()
-
 
 def leave(code: int, deadline: float) -> NoReturn:
     """On the main thread. Python waits for the app's threads until the deadline."""
-    _begun.set()
+    context.is_exiting = True
     gc.unfreeze()  # or Python would not finalize the cycles among a template's objects
-    signal.signal(INTERRUPT_SIGNAL, raise_exit)
+    signal.signal(INTERRUPT_SIGNAL, lambda *_: sys.exit())
     if _awaited_threads():
         native.Thread(lambda: _stop_waiting_at(deadline))
     raise SystemExit(code)
 
 
-def abort(channel: BufferedChannel, code: int) -> NoReturn:
+def abort_after(shut_down: Callable[[], None]) -> NoReturn:
     """For when the main thread is stuck, so that it cannot unwind."""
+    code = 0
+    try:
+        shut_down()
+    except BaseException as error:
+        code = report_failure(context.channel, error) if context.channel else AppError.exit_code
     flush_output()
-    flush(channel)
+    flush_channel()
     os._exit(code)
 
 
-def flush(channel: BufferedChannel) -> None:
-    channel.flush(time.monotonic() + LAST_SEND_WAIT)
-
-
-def raise_exit(*_: object) -> NoReturn:
-    raise SystemExit
+def flush_channel() -> None:
+    if isinstance(context.channel, BufferedChannel):
+        context.channel.flush(time.monotonic() + LAST_SEND_WAIT)
 
 
 def interrupt_main_thread(number: int = INTERRUPT_SIGNAL) -> None:
-    signal.pthread_kill(_MAIN_THREAD, number)
+    signal.pthread_kill(native.main_thread(), number)
 
 
 def _awaited_threads() -> list[str]:

@@ -7,7 +7,8 @@ app is ASGI. So we go by how it was named, and try the other way if it fails for
 import asyncio
 import contextvars
 import logging
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from rollcluster.app.loader import Application
 from rollcluster.engines.eventloop import choose_loop
@@ -15,9 +16,11 @@ from rollcluster.settings import Settings
 
 log = logging.getLogger("rollcluster")
 
+T = TypeVar("T")
+
 # In the words of asyncio, uvloop, Django and asgiref, which have no common class for these.
-_WANTS_LOOP: tuple[str, ...] = ("no running event loop",)
-_WANTS_NO_LOOP: tuple[str, ...] = (
+_WANTS_LOOP = ("no running event loop",)
+_WANTS_NO_LOOP = (
     "cannot be called from a running event loop",
     "event loop is already running",
     "while another loop is running",
@@ -26,34 +29,33 @@ _WANTS_NO_LOOP: tuple[str, ...] = (
 )
 
 
-class AppBuilder:
-    def __init__(self, app: Application, settings: Settings) -> None:
-        self._app = app
-        self._settings = settings
-        self.loop: asyncio.AbstractEventLoop | None = None  # the one that the factory ran in
+def build_app(app: Application, settings: Settings) -> tuple[Any, asyncio.AbstractEventLoop | None]:
+    """The app to serve, and the loop that its factory ran in, if any."""
+    if app.factory is None or settings.interface == "wsgi":
+        return app.build(), None
+    loop = choose_loop(settings) if app.in_loop or settings.interface == "asgi" else None
+    try:
+        return call_in(loop, app.build), loop
+    except Exception as error:
+        if not any(sign in str(error) for sign in (_WANTS_NO_LOOP if loop else _WANTS_LOOP)):
+            raise
+        log.info("calling the app's factory again, since it raised: %s", error)
+    if loop:
+        return app.build(), loop
+    loop = choose_loop(settings)
+    return call_in(loop, app.build), loop
 
-    def build(self) -> Any:
-        app, interface = self._app, self._settings.interface
-        if app.factory is None or interface == "wsgi":
-            return app.build()
-        if app.in_loop or interface == "asgi":
-            first, second, signs = self._build_in_loop, app.build, _WANTS_NO_LOOP
-        else:
-            first, second, signs = app.build, self._build_in_loop, _WANTS_LOOP
-        try:
-            return first()
-        except Exception as error:
-            if not any(sign in str(error) for sign in signs):
-                raise
-            log.info("calling the app's factory again, since it raised: %s", error)
-        return second()
 
-    def _build_in_loop(self) -> Any:
-        async def build() -> Any:
-            return self._app.build()
+def call_in(loop: asyncio.AbstractEventLoop | None, function: Callable[[], T]) -> T:
+    """The context variables that it sets stay set, as after a plain call."""
+    if loop is None:
+        return function()
 
-        self.loop, context = choose_loop(self._settings), contextvars.copy_context()
-        built = self.loop.run_until_complete(self.loop.create_task(build(), context=context))
-        for variable, value in context.items():
-            variable.set(value)
-        return built
+    async def call() -> T:
+        return function()
+
+    context = contextvars.copy_context()
+    result = loop.run_until_complete(loop.create_task(call(), context=context))
+    for variable, value in context.items():
+        variable.set(value)
+    return result

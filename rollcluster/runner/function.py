@@ -17,7 +17,11 @@ from rollcluster.runner.ending import interrupt_main_thread
 from rollcluster.runner.lease import hold_lease
 from rollcluster.wire.messages import StatusReport
 
-_NOTICE = 1.0
+NOTICE = 1.0  # for a function that cannot know of the drain
+
+
+def can_hear_of_drain() -> bool:
+    return context.is_drain_watched or bool(hooks.draining.functions)
 
 
 class FunctionEngine(Engine):
@@ -35,7 +39,7 @@ class FunctionEngine(Engine):
 
     def start(self) -> None:
         if self._lock_path:
-            # Held for life. It shuts out the last runner of a master that was killed.
+            # Held for life. It shuts out a predecessor whose master was killed.
             self._lock = open(self._lock_path, "ab")  # noqa: SIM115
             fcntl.lockf(self._lock, fcntl.LOCK_EX)
         super().start()
@@ -70,8 +74,8 @@ class FunctionEngine(Engine):
             interrupt_main_thread(signal.SIGTERM)
             return
         # A function that never looks at `draining` would hold every reload for the grace period.
-        ended = self._returned.wait(_NOTICE) if self._begin.is_set() else True
-        if not ended and not context.is_drain_watched and not hooks.draining.functions:
+        ended = self._returned.wait(NOTICE) if self._begin.is_set() else True
+        if not ended and not can_hear_of_drain():
             self._interrupt()
 
     def stop(self) -> bool:
@@ -79,7 +83,7 @@ class FunctionEngine(Engine):
         self._begin.set()
         if self.running():
             self._interrupt()
-        return self._returned.wait(_NOTICE)
+        return self._returned.wait(NOTICE)
 
     def running(self) -> set[object]:
         return {self} if self._begin.is_set() and not self._returned.is_set() else set()

@@ -10,7 +10,7 @@ from rollcluster.errors import AppError
 
 log = logging.getLogger("rollcluster")
 
-_SETTLING_TIME = 1.0
+_COUNT_WAIT = 1.0
 
 
 def prove_fit(engine: HttpEngine) -> None:
@@ -30,7 +30,7 @@ def prove_fit(engine: HttpEngine) -> None:
             hint = "; if the app allows only some hosts, set health_host to one" * (status == 400)
             raise AppError(f"{asked} answered {status}, not 2xx{hint}")
     # An engine counts a request a moment after its client has the answer.
-    deadline = time.monotonic() + _SETTLING_TIME
+    deadline = time.monotonic() + _COUNT_WAIT
     while engine.activity.running() and time.monotonic() < deadline:
         time.sleep(0.001)
     engine.activity.forget()

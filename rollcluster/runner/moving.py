@@ -20,6 +20,8 @@ _PATIENCE = 2.0
 
 
 class MovingConnections:
+    engine: HttpEngine  # set once it is made, since it takes `collect`
+
     def __init__(self, channel: Channel, wake: Callable[[], None]) -> None:
         self._channel = channel
         self._wake = wake
@@ -42,20 +44,20 @@ class MovingConnections:
             self._answer_due = time.monotonic() + _PATIENCE
             self._channel.send(Offer(self._offered), [each.fd for each in self._offered])
 
-    def finish_offer(self, answer: Taken, engine: HttpEngine) -> None:
+    def finish_offer(self, answer: Taken) -> None:
         for connection, taken in zip(self._offered, answer.taken, strict=True):
             if taken:
                 native.close(connection.fd)
             else:
-                engine.adopt(connection, pinned=True)
+                self.engine.adopt(connection, pinned=True)
         self._offered, self._answer_due = [], math.inf
 
-    def take_back_overdue(self, engine: HttpEngine) -> None:
+    def take_back_overdue(self) -> None:
         """If the master is slow to answer, serve those that wait their turn to be offered."""
         if time.monotonic() > self._answer_due:
-            self._take_back(engine)
+            self._take_back()
 
-    def adopt(self, offer: Offer, fds: Sequence[int], engine: HttpEngine) -> None:
+    def adopt(self, offer: Offer, fds: Sequence[int]) -> None:
         # The kernel gives out the lowest free numbers. Leave the last few to the app.
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _RESERVED_FDS
         count = sum(fd < limit for fd in fds)
@@ -63,14 +65,14 @@ class MovingConnections:
         # Confirm before reading: if we die unconfirmed, the sender must find them untouched.
         self._channel.send(Taken([index < count for index in range(len(offer.connections))]))
         for connection in offer.received_with(fds[:count]):
-            engine.adopt(connection)
+            self.engine.adopt(connection)
 
-    def give_up(self, engine: HttpEngine) -> None:
+    def give_up(self) -> None:
         """The master is gone. What we offered may have a new owner; the rest is ours again."""
         close_all(connection.fd for connection in self._offered)
         self._offered = []
-        self._take_back(engine)
+        self._take_back()
 
-    def _take_back(self, engine: HttpEngine) -> None:
+    def _take_back(self) -> None:
         while self._waiting:
-            engine.adopt(self._waiting.popleft(), pinned=True)
+            self.engine.adopt(self._waiting.popleft(), pinned=True)

@@ -17,6 +17,8 @@ log = logging.getLogger("rollcluster")
 
 Handler = Callable[[int, FrameType | None], object]
 
+_TERMINATION = (signal.SIGINT, signal.SIGTERM)
+
 
 class _Ours:
     """Our handler of a signal. Unlike SIG_IGN, a handler does not pass to subprocesses."""
@@ -37,13 +39,16 @@ def take_over(on_terminate: Callable[[], None] = lambda: None) -> None:
 
     It may be called again and again, such as before and after the import.
     """
+    take_termination(on_terminate)
     for number in MASTERS_SIGNALS:
-        apps = _apps_handler(number)
-        if number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, _Ours(on_terminate, apps))
-        elif not apps:
+        if number not in _TERMINATION and not _apps_handler(number):
             signal.signal(number, _Ours(lambda: None, None))
         signal.siginterrupt(number, False)
+
+
+def take_termination(on_terminate: Callable[[], None]) -> None:
+    for number in _TERMINATION:
+        signal.signal(number, _Ours(on_terminate, _apps_handler(number)))
 
 
 def give_back() -> None:

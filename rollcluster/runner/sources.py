@@ -19,25 +19,15 @@ _NOT_THE_APPS = (
 )
 
 
-class OwnModules:
-    """The app is every Python file that was not installed."""
-
-    def __init__(self) -> None:
-        self._ignored: set[str] = set()
-
-    def loaded(self) -> dict[str, str]:
-        """Each one's path, with its module's name."""
-        found = {}
-        for name, module in list(sys.modules.items()):
-            if type(module) is ModuleType and name not in self._ignored:  # others may be lazy
-                path, spec = vars(module).get("__file__"), vars(module).get("__spec__")
-                if isinstance(path, str) and _is_own(path):
-                    found[path] = getattr(spec, "name", name)
-        return found
-
-    def ignore_loaded(self) -> None:
-        """For those that are in a template's memory, and so never read again."""
-        self._ignored = set(sys.modules)
+def own_modules() -> dict[str, str]:
+    """The path and the name of each loaded module that was not installed. These are the app."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        if type(module) is ModuleType:  # others may be lazy
+            path, spec = vars(module).get("__file__"), vars(module).get("__spec__")
+            if isinstance(path, str) and _is_own(path):
+                found[path] = getattr(spec, "name", name)
+    return found
 
 
 def _is_own(path: str) -> bool:

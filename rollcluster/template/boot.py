@@ -27,24 +27,22 @@ from rollcluster.app import conf
 from rollcluster.app.context import Role, context
 from rollcluster.app.loader import Application, interface_of, warm_frameworks
 from rollcluster.cache.client import lifecycle as cache
-from rollcluster.common import native, process
+from rollcluster.common import process
 from rollcluster.config.configuration import Configuration
 from rollcluster.config.cpus import usable_cpus
 from rollcluster.config.load import Layer, check
 from rollcluster.errors import ConfigError
 from rollcluster.logs import handler as logs
 from rollcluster.runner import ending, signals
-from rollcluster.runner.exclusive import Holdings
-from rollcluster.runner.lifecycle import WorkerSetup, run_worker
-from rollcluster.runner.outbox import BufferedChannel
-from rollcluster.runner.sources import OwnModules, drop_stale_bytecode, import_from_kept
+from rollcluster.runner.sources import drop_stale_bytecode, import_from_kept, own_modules
+from rollcluster.runner.supervised import Spare
 from rollcluster.settings import Settings
 from rollcluster.tasks import client as tasks
 from rollcluster.tasks.definitions import Tasks
 from rollcluster.template import preloading, program
 from rollcluster.template.forking import fork_on_request
 from rollcluster.template.gunicorn_hooks import GunicornHooks
-from rollcluster.wire import messages, template
+from rollcluster.wire import template
 from rollcluster.wire.channel import Channel
 from rollcluster.wire.messages import SERVICE, SINGLETON, WEB, Interface
 
@@ -67,19 +65,19 @@ def main() -> None:
 class Boot:
     """One process, on its way from template to worker."""
 
+    _spare: Spare  # after the fork
+
     def __init__(self, channel: Channel, order: template.Configure) -> None:
-        self._channel = channel
+        self._channel = channel  # the template's
         self._order = order
         self._configuration = Configuration(order.files, order.fixed)
-        self._modules = OwnModules()
         self._hooks: GunicornHooks | None = None
         self._is_preloading = False
         self._is_in_loop = order.in_loop
         signal.signal(process.QUIT_HOOK_SIGNAL, lambda *_: None)
-        atexit.register(self._flush)  # now, so that it comes after all the app's handlers
+        atexit.register(ending.flush_channel)  # now, so that it comes after all the app's handlers
         context.role, context.channel = Role.IMPORTING, channel
         context.generation, context.release = order.generation, order.release
-        context.after_fork(lambda: self._channel.close())
         # On its first run, a script must not overwrite what the fleet's other hosts have saved.
         if not (order.launch.is_program and order.generation == 1 and order.fixed.cluster):
             self._attach()
@@ -99,9 +97,9 @@ class Boot:
         try:
             yield
         except BaseException as error:
-            if ending.has_begun() or context.role is Role.CHILD:
+            if context.is_exiting or not context.channel:  # the app's own forks have none
                 raise
-            ending.leave(process.report_failure(self._channel, error), time.monotonic())
+            ending.leave(process.report_failure(context.channel, error), time.monotonic())
 
     def _import(self) -> NoReturn:
         order, launch = self._order, self._order.launch
@@ -153,8 +151,8 @@ class Boot:
             if self._is_preloading:
                 self._share_import(report)
             else:
-                self._channel.send(report)
-            run_worker(self._take_slot(app, settings))
+                self._spare.channel.send(report)
+            self._spare.take_slot(app, settings)
 
     def _finish_import(self, app: Application, settings: Settings) -> template.Imported:
         if not context.has_master:
@@ -178,7 +176,7 @@ class Boot:
             has_before_release=bool(hooks.releasing.functions),
             warnings=list(self._configuration.warnings),
             notes=list(self._configuration.notes),
-            sources=self._modules.loaded(),
+            sources=own_modules(),
             revision=os.environ.get("ROLLCLUSTER_RELEASE"),
         )
 
@@ -187,8 +185,8 @@ class Boot:
         cache.disconnect()
         tasks.disconnect()
         report.warnings.extend(preloading.warnings(self._channel.fileno()))
-        self._modules.ignore_loaded()
         self._fork(report)
+        self._spare.preloaded = report.sources
         preloading.reseed()
         warm_frameworks()
 
@@ -209,49 +207,12 @@ class Boot:
         faulthandler.enable(crash_file)
         faulthandler.register(process.STACK_SIGNAL, crash_file, chain=True)
         faulthandler.register(process.DUMP_SIGNAL, crash_file)
-        self._channel = BufferedChannel(native.Socket(fileno=channel_fd), messages.to_worker)
-        self._channel.send(messages.Started(os.getpid()))  # the master may signal from now on
-        self._holdings = Holdings()
-        self._is_in_loop = order.in_loop
-        context.role, context.channel = Role.IMPORTING, self._channel
-        context.generation = order.generation
-        process.set_title(cluster, f"importing g{order.generation}")
+        context.generation, self._is_in_loop = order.generation, order.in_loop
+        self._spare = Spare(channel_fd, cluster, self._hooks)
         import_from_kept(order.kept)
         if self._hooks:
             self._hooks.enter_worker()
         return order.kept
-
-    def _take_slot(self, app: Application, settings: Settings) -> WorkerSetup:
-        assert isinstance(self._channel, BufferedChannel)
-        try:
-            assignment, fds = self._channel.receive()
-        except EOFError:
-            assignment = None
-        if not isinstance(assignment, messages.Assign):  # it is not needed after all
-            ending.leave(0, time.monotonic())
-        activity_file, queue, listeners = fds[0], fds[1:4], fds[4:]
-        self._holdings.ignore(listeners)
-        context.role, context.pool, context.slot = Role.WORKER, assignment.pool, assignment.index
-        role = "worker" if assignment.pool == WEB else assignment.pool
-        process.set_title(self._order.cluster, f"{role} {assignment.index} g{context.generation}")
-        return WorkerSetup(
-            cluster=self._order.cluster,
-            app=self._hooks.choose(app) if self._hooks else app,
-            settings=settings,
-            channel=self._channel,
-            activity_file=activity_file,
-            queue=queue,
-            listeners=listeners,
-            request_limit=assignment.request_limit,
-            holdings=self._holdings,
-            modules=self._modules,
-            on_built=self._hooks.on_built if self._hooks else None,
-            on_abort=self._hooks.on_abort if self._hooks else lambda: None,
-        )
-
-    def _flush(self) -> None:
-        if isinstance(self._channel, BufferedChannel) and context.role is not Role.CHILD:
-            ending.flush(self._channel)
 
 
 def _pools(app: Application, settings: Settings) -> dict[str, int]:

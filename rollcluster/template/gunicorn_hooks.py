@@ -6,10 +6,11 @@ The first template runs those that come once in a server's life, and then stays 
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from rollcluster.app.loader import Application
+from rollcluster.common.activity import ActivityWriter
 from rollcluster.common.process import QUIT_HOOK_SIGNAL
 from rollcluster.peers.active import peers
 from rollcluster.wire import template as wire
@@ -67,7 +68,7 @@ class HookWorker:
         self.max_requests = self.cfg.max_requests or sys.maxsize
         self.wsgi: Any = None
         self.booted = self.aborted = False
-        self.count_requests: Callable[[], int] = lambda: 0
+        self.activity: ActivityWriter | None = None
         self._is_alive = True
 
     def __str__(self) -> str:
@@ -75,7 +76,7 @@ class HookWorker:
 
     @property
     def nr(self) -> int:
-        return self.count_requests()
+        return self.activity.requests + len(self.activity.running()) if self.activity else 0
 
     @property
     def alive(self) -> bool:
@@ -186,12 +187,12 @@ class GunicornHooks:
         loaded = self._server.app.callable
         return app if loaded is None else Application(app=loaded)
 
-    def on_built(self, built: Any, count_requests: Callable[[], int]) -> Any:
+    def on_built(self, built: Any, activity: ActivityWriter) -> Any:
         """Returns the app to serve."""
         assert self._worker
         worker = self._worker
         worker.wsgi = worker.app.callable = built
-        worker.count_requests = count_requests
+        worker.activity = activity
         self._cfg.post_worker_init(worker)
         worker.booted = True
         return worker.wsgi

@@ -12,6 +12,7 @@ from typing import NoReturn
 from rollcluster.app.loader import Application, from_target
 from rollcluster.engines.eventloop import choose_loop
 from rollcluster.errors import ConfigError
+from rollcluster.runner.factory import call_in
 from rollcluster.settings import Settings
 from rollcluster.wire.template import KeptModules, Launch
 
@@ -24,14 +25,8 @@ def set_path(launch: Launch) -> None:
 
 def import_app(launch: Launch, settings: Settings, *, in_loop: bool) -> Application:
     """uvicorn's workers import an app inside their event loop, and some apps rely on that."""
-
-    def load() -> Application:
-        return from_target(launch.target, is_factory=launch.kind == "factory")
-
-    async def load_inside() -> Application:
-        return load()
-
-    return choose_loop(settings).run_until_complete(load_inside()) if in_loop else load()
+    loop = choose_loop(settings) if in_loop else None
+    return call_in(loop, lambda: from_target(launch.target, launch.kind == "factory"))
 
 
 def run_until_start(launch: Launch, kept: KeptModules) -> NoReturn:

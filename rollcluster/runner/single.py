@@ -1,0 +1,124 @@
+"""The only worker of a program that has no master, as on a system other than Linux.
+
+Signals take the place of orders, uvicorn serves both kinds of app, and each singleton is a thread.
+"""
+
+import asyncio
+import inspect
+import logging
+import os
+import threading
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+
+import msgspec
+from a2wsgi import WSGIMiddleware
+
+from rollcluster import hooks
+from rollcluster.app.context import context
+from rollcluster.app.loader import Application, interface_of
+from rollcluster.common import listening, native, process
+from rollcluster.common.activity import ActivityWriter
+from rollcluster.engines.base import EngineSetup, HttpEngine
+from rollcluster.engines.uvicorn.engine import UvicornEngine
+from rollcluster.runner import signals
+from rollcluster.runner.factory import build_app
+from rollcluster.runner.function import NOTICE, FunctionEngine, can_hear_of_drain
+from rollcluster.runner.lifecycle import Lifecycle
+from rollcluster.settings import Settings
+
+log = logging.getLogger("rollcluster")
+
+_TICK = 0.1
+_RESTART_PAUSE = 1.0
+
+
+class SingleWorker(Lifecycle):
+    def __init__(self, app: Application, settings: Settings, cleanup: ExitStack) -> None:
+        self._terminations = 0
+        self._urls: list[str] = []
+        activity = ActivityWriter()
+        if not app.serves_http:
+            super().__init__(FunctionEngine(app.function or (lambda: None)), activity, settings)
+            return
+        sockets = [listening.listen_for_app(each, settings, cleanup) for each in settings.bind]
+        self._urls = [listening.url(each, bool(settings.certfile)) for each in sockets]
+        process.drop_privileges(settings.user, settings.group)
+        built, loop = build_app(app, settings)
+        setup = EngineSetup(
+            app=built,
+            settings=msgspec.structs.replace(settings, control_path="off", max_queue_wait=0),
+            listeners=[each.detach() for each in sockets],
+            activity=activity,
+            on_release=lambda connection: os.close(connection.fd),
+            loop=loop,
+        )
+        kind = WsgiOnUvicorn if interface_of(built, settings) == "wsgi" else UvicornEngine
+        super().__init__(kind(setup), activity, settings)
+
+    def _take_signals(self) -> None:
+        signals.take_termination(self._terminate)
+
+    def _terminate(self) -> None:
+        self._terminations += 1
+
+    def _direct(self) -> None:
+        self._engine.accept()
+        if self._urls:
+            log.info("listening on %s", ", ".join(self._urls))
+        singletons = [
+            threading.Thread(target=_keep_running, args=[function], name=name, daemon=True)
+            for name, function in hooks.singletons.items()
+        ]
+        for thread in singletons:
+            thread.start()
+        while not self._terminations:
+            self._tick()
+            native.sleep(_TICK)
+        self._drain(singletons)
+
+    def _drain(self, singletons: list[threading.Thread]) -> None:
+        """A second signal cuts it short."""
+        self._engine.withdraw()
+        self._begin_drain(self._settings.graceful_timeout)
+        notice_ends = time.monotonic() + NOTICE
+        while self._terminations == 1 and time.monotonic() < self._deadline:
+            if isinstance(self._engine, HttpEngine):
+                self._engine.close_idle()
+            if time.monotonic() > notice_ends and not can_hear_of_drain():
+                singletons = []
+            has_drained = self._is_idle(self._tick()) and self._is_announced()
+            if has_drained and not any(thread.is_alive() for thread in singletons):
+                return
+            native.sleep(_TICK)
+        self._deadline = time.monotonic()
+
+
+class WsgiOnUvicorn(UvicornEngine):
+    """Its hooks run outside the event loop, as in any WSGI worker."""
+
+    def __init__(self, setup: EngineSetup) -> None:
+        self._wsgi = WSGIMiddleware(setup.app, workers=setup.settings.threads)
+        super().__init__(replace(setup, app=self._wsgi))
+
+    def start(self) -> None:
+        # With one thread, what a start hook opens belongs to the thread that serves, as on Linux.
+        self._wsgi.executor.submit(hooks.starting.run).result()
+
+    def announce_drain(self) -> None:
+        hooks.draining.run()
+
+    def finish(self) -> None:
+        hooks.stopping.run()
+
+
+def _keep_running(singleton: hooks.Function) -> None:
+    while not context.is_draining:
+        try:
+            if inspect.iscoroutine(result := singleton()):
+                asyncio.run(result)
+            return
+        except Exception:
+            log.exception("singleton %s failed, and starts again", singleton.__name__)
+            time.sleep(_RESTART_PAUSE)
