@@ -26,41 +26,21 @@ class Flags(NamedTuple):
 
 
 def read_flags(words: Sequence[str], command: str = "run") -> Flags:
-    return _read_own_line(list(words)) if command == "run" else _read_peers(list(words), command)
-
-
-def only_ours(peer: str) -> list[str]:
-    flags = [each.flag for each in fields().values() if not each.is_table]
-    return [flag for flag in flags if flag not in _flags_of(peer)]
-
-
-def _read_peers(remaining: list[str], peer: str) -> Flags:
-    """All is the peer's, but for the flags that only we have, and the settings file."""
-    options, theirs = [], []
-    while remaining:
-        word = remaining.pop(0)
-        flag = _split(word)[0]
-        if flag in _own_flags() and (flag not in _flags_of(peer) or flag in ("-c", "--config")):
-            options.append(_own_option(word, remaining))
-        else:
-            theirs.append(word)
-    return Flags(read_options(options, _SOURCE), {peer: theirs})
-
-
-def _read_own_line(remaining: list[str]) -> Flags:
     """Not by argparse, which would take the app in `--preload app:app` for the flag's value."""
-    options, apps = [], []
-    theirs: dict[str, list[str]] = {}
+    remaining, options, apps = list(words), [], []
+    theirs: dict[str, list[str]] = {} if command == "run" else {command: []}
     while remaining:
         word = remaining.pop(0)
         flag, value = _split(word)
-        if word == "--":
+        if _is_ours(flag, command):
+            options.append(_own_option(word, remaining))
+        elif command != "run":
+            theirs[command].append(word)
+        elif word == "--":
             apps += remaining
             break
-        if not word.startswith("-"):
+        elif not word.startswith("-"):
             apps.append(word)
-        elif flag in _own_flags():
-            options.append(_own_option(word, remaining))
         else:
             peer = _owner(flag)
             if value is None and _flags_of(peer)[flag]:
@@ -71,6 +51,18 @@ def _read_own_line(remaining: list[str]) -> Flags:
     ours = read_options(options, _SOURCE)
     ours.run.update(("app", app) for app in apps)
     return Flags(ours, theirs)
+
+
+def only_ours(peer: str) -> list[str]:
+    flags = [each.flag for each in fields().values() if not each.is_table]
+    return [flag for flag in flags if flag not in _flags_of(peer)]
+
+
+def _is_ours(flag: str, command: str) -> bool:
+    """On a peer's line, that is only the flags that it lacks, and the settings file."""
+    if flag not in _own_flags():
+        return False
+    return command == "run" or flag not in _flags_of(command) or flag in ("-c", "--config")
 
 
 def _own_option(word: str, remaining: list[str]) -> Option:

@@ -13,18 +13,18 @@ from rollcluster.settings import Settings
 def reopen_on_signal(settings: Settings) -> None:
     """As under gunicorn, an app that sets a handler of its own takes this over."""
     log_file = settings.log_file if settings.log_file != "-" else None
-    captured = os.path.abspath(log_file) if log_file and settings.capture_output else None
+    captured = os.path.abspath(log_file) if log_file and settings.capture_output else ""
 
-    def reopen(*_: object) -> None:
+    def reopen_all(*_: object) -> None:
         for handler in file_handlers():
             with suppress(OSError, ValueError):  # the old file stays in use
-                _reopen(handler.baseFilename, handler.stream.fileno())
+                reopen(handler.baseFilename, handler.stream.fileno())
         for fd in (1, 2) if captured else ():
             with suppress(OSError):
-                _reopen(captured or "", fd)
+                reopen(captured, fd)
 
     if signal.getsignal(signal.SIGUSR1) in (signal.SIG_DFL, signal.SIG_IGN):
-        signal.signal(signal.SIGUSR1, reopen)
+        signal.signal(signal.SIGUSR1, reopen_all)
 
 
 def file_handlers() -> Iterator[Any]:
@@ -34,8 +34,8 @@ def file_handlers() -> Iterator[Any]:
                 yield handler
 
 
-def _reopen(path: str, fd: int) -> None:
-    """Under the same number, since the signal may have come in the middle of a write."""
-    fresh = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+def reopen(path: str, fd: int, mode: int = 0o666) -> None:
+    """Under the same number, since a write may be under way, and a restart hands it over."""
+    fresh = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, mode)
     os.dup2(fresh, fd, inheritable=os.get_inheritable(fd))
     os.close(fresh)

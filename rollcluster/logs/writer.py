@@ -5,6 +5,7 @@ import logging
 import os
 import queue
 import select
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from rollcluster.errors import ConfigError
 from rollcluster.logs.line import ACCESS, AS_WRITTEN, INDEX_ONLY, Line, as_text
+from rollcluster.logs.rotation import reopen
 from rollcluster.settings import MB, Settings
 from rollcluster.wire.channel import wait_for
 from rollcluster.wire.messages import Logged
@@ -24,44 +26,41 @@ log = logging.getLogger("rollcluster")
 
 MAX_BACKLOG = 32 * MB
 _LINE_OVERHEAD = 400
-_REOPEN = object()
-_CLOSE = object()
+_BATCH = 1000
+_MODE = 0o640
 _FINISH_TIMEOUT = 5
 
 Opener = Callable[[str], int]
+Entry = tuple[int, Line]  # with its level
 
 
 def open_log(path: str) -> int:
-    return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
+    return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, _MODE)
 
 
 class Output:
     def __init__(self, path: str | None, standard_fd: int, opener: Opener) -> None:
         self._path = os.path.abspath(path) if path and path != "-" else None
-        self.fd = standard_fd
-        self._captures_output = False
-        if self._path:
-            try:
-                self.fd = opener(self._path)
-            except OSError as error:
-                raise ConfigError(
-                    f"cannot write the log {self._path}: {error.strerror}; choose another path"
-                ) from None
+        try:
+            self.fd = opener(self._path) if self._path else standard_fd
+        except OSError as error:
+            raise ConfigError(
+                f"cannot write the log {self._path}: {error.strerror}; choose another path"
+            ) from None
+        self._fds = [self.fd]
 
     def capture_output(self) -> None:
         """Make it standard output and error too, which templates inherit."""
-        self._captures_output = True
-        for fd in (1, 2) if self._path else ():
-            os.dup2(self.fd, fd)
+        if self._path:
+            self._fds += [os.dup2(self.fd, fd) for fd in (1, 2)]
 
     def reopen(self) -> None:
-        """The number stays, since a restart hands it over."""
-        if self._path:
-            fresh = open_log(self._path)
-            os.dup2(fresh, self.fd, inheritable=False)
-            os.close(fresh)
-            if self._captures_output:
-                self.capture_output()
+        try:
+            for fd in self._fds:
+                if self._path:
+                    reopen(self._path, fd, _MODE)
+        except OSError as error:
+            log.error("cannot reopen a log, so the old file stays in use: %s", error)
 
     def write(self, lines: list[str]) -> None:
         data = memoryview("".join(lines).encode(errors="backslashreplace"))
@@ -74,7 +73,7 @@ class Output:
 
 
 class LogWriter(logging.Handler):
-    def __init__(self, settings: Settings, opener: Opener = open_log) -> None:
+    def __init__(self, settings: Settings, opener: Opener) -> None:
         super().__init__()
         self._cluster = ""
         self._generation = 0
@@ -86,7 +85,7 @@ class LogWriter(logging.Handler):
             self._access = Output(settings.access_logfile, 1, opener)
         self._colour = os.isatty(self._main.fd) and "NO_COLOR" not in os.environ
         self._index: LogIndex | None = None
-        self._queue: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[Entry | Callable[[], object]] = queue.SimpleQueue()
         # Each of these is written by one thread only.
         self._queued = self._written = self._dropped = self._reported = 0
         self._thread = threading.Thread(target=self._write, name="log writer", daemon=True)
@@ -129,63 +128,52 @@ class LogWriter(logging.Handler):
         self._queue.put((message.level, line | (message.fields or {})))
 
     def reopen(self) -> None:
-        self._queue.put(_REOPEN)
+        for output in {self._main, self._access}:
+            self._queue.put(output.reopen)
 
     def flush(self) -> None:
         """Wait until what is queued has been written."""
         if self._thread.is_alive():
-            self._queue.put(written := threading.Event())
+            written = threading.Event()
+            self._queue.put(written.set)
             written.wait(_FINISH_TIMEOUT)
 
     def finish(self) -> None:
-        self._queue.put(_CLOSE)
+        self._queue.put(sys.exit)  # which ends only the thread that calls it
         self._thread.join(_FINISH_TIMEOUT)
 
     def _write(self) -> None:
+        """The queue has lines, and functions to call once the lines before them are written."""
         while True:
-            batch = [self._queue.get()]
-            while isinstance(batch[-1], tuple) and len(batch) < 1000 and not self._queue.empty():
-                batch.append(self._queue.get())
-            lines = [item for item in batch if isinstance(item, tuple)]
+            batch = [self._queue.get() for _ in range(min(self._queue.qsize(), _BATCH) or 1)]
+            entries = [item for item in batch if isinstance(item, tuple)]
             try:
-                self._write_lines(lines)
+                self._write_entries(entries)
             except Exception as error:  # this thread must live, or nothing is logged again
-                self._main.write([f"cannot log {len(lines)} lines: {error!r}\n"])
-            self._written += sum(len(line["message"]) + _LINE_OVERHEAD for _, line in lines)
-            if batch[-1] is _CLOSE:
-                return
-            if isinstance(batch[-1], threading.Event):
-                batch[-1].set()
-            if batch[-1] is _REOPEN:
-                for output in {self._main, self._access}:
-                    try:
-                        output.reopen()
-                    except OSError as error:
-                        log.error("cannot reopen a log, so the old file stays in use: %s", error)
+                self._main.write([f"cannot write or index {len(entries)} lines: {error!r}\n"])
+            self._written += sum(len(line["message"]) + _LINE_OVERHEAD for _, line in entries)
+            for function in filter(callable, batch):
+                function()
             if (dropped := self._dropped - self._reported) and self._queue.empty():
                 self._reported += dropped
                 log.warning("%d log lines were dropped because the output was blocked", dropped)
 
-    def _write_lines(self, lines: list[tuple[int, Line]]) -> None:
+    def _write_entries(self, entries: list[Entry]) -> None:
         texts: dict[Output, list[str]] = {}
-        for _, line in lines:
-            if line.pop(INDEX_ONLY, False):
-                continue
-            output = self._access if line["logger"] == ACCESS else self._main
-            texts.setdefault(output, []).append(self._render(line, output) + "\n")
+        for _, line in entries:
+            if not line.pop(INDEX_ONLY, False):
+                output = self._access if line["logger"] == ACCESS else self._main
+                texts.setdefault(output, []).append(self._render(line, output) + "\n")
         for output, batch in texts.items():
             output.write(batch)
         if self._index:
-            try:
-                self._index.add(lines)
-            except Exception as error:
-                self._main.write([f"cannot index the log: {error}\n"])
+            self._index.add(entries)
 
     def _render(self, line: Line, output: Output) -> str:
         is_as_written = line.pop(AS_WRITTEN, False)
-        if is_as_written and not self._json:
+        if self._json:
+            stamp = datetime.fromtimestamp(line["time"], UTC).isoformat(timespec="milliseconds")
+            return json.dumps(line | {"time": stamp})
+        if is_as_written:
             return str(line["message"])
-        if not self._json:
-            return as_text(line, self._colour and output is self._main)
-        stamp = datetime.fromtimestamp(line["time"], UTC).isoformat(timespec="milliseconds")
-        return json.dumps(line | {"time": stamp})
+        return as_text(line, self._colour and output is self._main)
