@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rollcluster.config.files import Files
 from rollcluster.config.load import load
 
 
@@ -21,7 +20,7 @@ class Conf(Mapping[str, Any]):
 
     def _loaded(self) -> Mapping[str, Any]:
         if self._values is None:  # outside a cluster
-            self._values = load({}, os.environ, Files())[0].conf
+            self._values = load({}, os.environ).settings.conf
         return self._values
 
     def __getitem__(self, key: str) -> Any:

@@ -13,17 +13,16 @@ from contextlib import ExitStack
 from typing import NoReturn
 
 from rollcluster import hooks
-from rollcluster.app import conf
 from rollcluster.app.context import Role, context
 from rollcluster.app.loader import Application
 from rollcluster.common import process
 from rollcluster.config.configuration import Configuration
 from rollcluster.config.fields import Layer
-from rollcluster.config.files import Files
 from rollcluster.config.invocation import describe_script
 from rollcluster.config.load import load
 from rollcluster.errors import AppError, ConfigError
 from rollcluster.logs import handler as logs
+from rollcluster.peers.active import peers
 from rollcluster.runner.single import SingleWorker
 from rollcluster.settings import Settings
 from rollcluster.tasks.definitions import Tasks
@@ -40,7 +39,7 @@ _EXIT_WAIT = 2.0  # beyond the grace period
 def start(given: Layer, app: Application) -> NoReturn:
     """For a script, whose imports ran before its settings were known."""
     typed_in = describe_script(given, os.environ, app.serves_http).directory
-    loaded = load(given, os.environ, Files())
+    loaded = load(given, os.environ)
     is_watcher = loaded.settings.reload and _WATCHED not in os.environ
     if not os.environ.pop(_CONFIGURED, None) and loaded.variables and not is_watcher:
         sys.stdout.flush()
@@ -51,7 +50,7 @@ def start(given: Layer, app: Application) -> NoReturn:
 
 def run(given: Layer, typed_in: str, import_app: Callable[[], Application]) -> NoReturn:
     """`typed_in` is where this program began. The current directory is the app's."""
-    settings = load(given, os.environ, Files()).settings
+    settings = load(given, os.environ).settings
     if settings.reload and not os.environ.pop(_WATCHED, None):
         _rerun_on_change(settings, typed_in)
     try:
@@ -83,13 +82,11 @@ def _serve(app: Application, settings: Settings) -> NoReturn:
 def _configure(given: Layer) -> Settings:
     configuration = Configuration()
     settings = configuration.apply(given)
-    conf.publish(settings.conf)
     context.run_tasks_inline(settings.services)
-    logs.route(settings)
     log.warning(
         "rollcluster: a cluster needs Linux, so this serves in one process, for development"
     )
-    if configuration.gunicorn:
+    if peers.has_gunicorn_hooks:
         log.warning("gunicorn's server and worker hooks need Linux too")
     for warning in configuration.warnings:
         log.warning("%s", warning)

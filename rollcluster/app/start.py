@@ -11,14 +11,15 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from rollcluster.app.context import Role, context
+from rollcluster.app.context import context
 from rollcluster.app.loader import Application, from_factory
 from rollcluster.common import process
 from rollcluster.common.descriptors import memory_file
 from rollcluster.common.signatures import accepts
-from rollcluster.config.files import Files
+from rollcluster.config.fields import Layer
 from rollcluster.config.invocation import describe_script, environ_at_launch
-from rollcluster.config.load import Layer, check, load
+from rollcluster.config.load import load
+from rollcluster.config.options import check
 from rollcluster.errors import ConfigError
 from rollcluster.hooks import Function
 from rollcluster.wire.base import encode
@@ -45,7 +46,7 @@ def start(
             single.start(given, app)
         _launch(app, given)
     except ConfigError as error:
-        if context.role is not Role.OUTSIDE:
+        if context.channel:  # the master reports it
             raise
         print(f"rollcluster: {error}", file=sys.stderr)
         raise SystemExit(error.exit_code) from None
@@ -80,7 +81,7 @@ def _launch(app: Application, given: Layer) -> NoReturn:
     """Turn into the master, which runs this program again as the first release."""
     environ = environ_at_launch()
     launch = describe_script(given, environ, app.serves_http)
-    if load(given, environ, Files())[0].chdir:
+    if load(given, environ).settings.chdir:
         raise ConfigError("a script has begun before chdir can apply; start it in that directory")
     process.export_import_path(environ)
     _end_first_run()

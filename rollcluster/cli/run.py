@@ -80,17 +80,16 @@ def _start(command: str, words: list[str]) -> None:
 
 def _check(line: Line) -> None:
     """This process then exits, so the app's code never runs in a master."""
-    from rollcluster.app import conf
     from rollcluster.app.loader import from_target
     from rollcluster.config.configuration import Configuration
+    from rollcluster.peers.active import peers
 
     configuration = Configuration()
     settings = configuration.apply(line.given, opens_logs=False)
-    conf.publish(settings.conf)
     for text in configuration.warnings + configuration.notes:
         print(text, file=sys.stderr)
-    if line.has("--print-config") and line.command == "gunicorn":
-        print(configuration.gunicorn.cfg)
+    if line.has("--print-config") and peers.command == "gunicorn":
+        print(peers.gunicorn.cfg)
     elif line.has("--print-config"):
         for name, value in sorted(msgspec.to_builtins(settings).items()):
             is_hidden = value and name in (*SECRETS, "conf", "cluster")

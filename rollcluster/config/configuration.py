@@ -6,13 +6,15 @@ from typing import Any
 
 import msgspec
 
+from rollcluster.app import conf
 from rollcluster.common import process
 from rollcluster.config.cpus import usable_cpus
-from rollcluster.config.fields import COMMAND, Layer
+from rollcluster.config.fields import Layer
 from rollcluster.config.files import Files
 from rollcluster.config.load import Sources, set_variables
+from rollcluster.config.options import COMMAND
 from rollcluster.engines import tls
-from rollcluster.logs import rotation
+from rollcluster.logs import handler, rotation
 from rollcluster.peers import loggers
 from rollcluster.peers.active import peers
 from rollcluster.settings import FixedSettings, Settings
@@ -26,22 +28,17 @@ class Configuration:
     ) -> None:
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        self.gunicorn: Any = None  # its Application, under `rollcluster gunicorn` or with its file
-        self._files = Files(files)
+        self.files = Files(files)
         self._fixed = msgspec.structs.asdict(fixed) if fixed else {}
         self._assigned: dict[str, str] = {}
         self._displaced: dict[str, str] = {}
         self._logging: object = None
 
-    @property
-    def files(self) -> dict[str, str | None]:
-        return self._files.texts
-
     def apply(self, given: Layer, *, opens_logs: bool = True) -> Settings:
         """Under `start` this runs twice: before the script, and with the script's keywords."""
         self._restore_environment()
         environ = dict(os.environ)
-        sources = Sources(given, environ, self._files, peers.gunicorn)
+        sources = Sources(given, environ, self.files, peers.gunicorn)
         if (command := sources.command).name != "run":  # apps tell their server by this
             program = os.path.join(os.path.dirname(sys.executable), command.name)
             sys.argv[:] = [program, *command.words]
@@ -65,22 +62,23 @@ class Configuration:
             self.notes.append(
                 "there is a worker for each CPU; an app with state in its own memory needs `-w 1`"
             )
-        self._activate_peers(sources, settings)
-        logging = peers.gunicorn, settings.log_config, settings.logs_access
-        if opens_logs and logging != self._logging:
-            self._logging = logging
-            loggers.set_up(settings, self._files)
+        conf.publish(settings.conf)
+        peers.command, peers.uvicorn = command.name, sources.reading.uvicorn
+        peers.gunicorn = sources.gunicorn
+        if peers.gunicorn:
+            peers.gunicorn.activate(settings)
+        if opens_logs:
+            self._open_logs(settings)
         rotation.reopen_on_signal(settings)
-        tls.prepare(settings, self._files)
+        tls.prepare(settings, self.files)
         return settings
 
-    def _activate_peers(self, sources: Sources, settings: Settings) -> None:
-        peers.command, peers.uvicorn = sources.command.name, sources.reading.uvicorn
-        peers.gunicorn = gunicorn = sources.gunicorn
-        if gunicorn:
-            gunicorn.activate(settings, is_command=peers.command == "gunicorn")
-        has_hooks = peers.command == "gunicorn" or (gunicorn and gunicorn.location)
-        self.gunicorn = gunicorn if has_hooks else None
+    def _open_logs(self, settings: Settings) -> None:
+        logging = peers.gunicorn, settings.log_config, settings.logs_access
+        if logging != self._logging:
+            self._logging = logging
+            loggers.set_up(settings, self.files)
+        handler.route(settings)
 
     def _restore_environment(self) -> None:
         for name, value in self._assigned.items():

@@ -1,19 +1,17 @@
-"""Checks single settings against their definition, and says what is wrong in a user's terms."""
+"""Converts one setting's value by its definition, and says what is wrong in a user's terms."""
 
 import functools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import msgspec
 
 from rollcluster.errors import ConfigError
-from rollcluster.peers.options import advice_on_name
 from rollcluster.settings import FixedSettings, Service, Settings, Size
 
 Layer = dict[str, Any]  # the settings that one source gives
-COMMAND = "_command"  # in the layer of a command's flags: see `load.Command`
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 _UNITS = {"": 1, "k": 1024, "m": 1024**2, "g": 1024**3, "t": 1024**4}
@@ -122,37 +120,6 @@ def fields(definition: type[msgspec.Struct] = Settings) -> dict[str, Field]:
             **about.extra,
         )
     return found
-
-
-def check(values: Mapping[str, object], source: str) -> Layer:
-    """Convert one source's values. `None` stands for "not given"."""
-    layer: Layer = {}
-    for name, value in values.items():
-        if name == COMMAND:
-            layer[name] = value
-            continue
-        field = _field_named(name, source)
-        if field.name in layer:
-            raise ConfigError(f"{field.name} is given twice ({source}); remove one")
-        if field.is_table and isinstance(value, dict):
-            layer[field.name] = value  # converted once its layers are merged
-        elif value is not None:
-            layer[field.name] = field.convert(value, source)
-    if "bind" in layer and layer.keys() & {"host", "port"}:
-        raise ConfigError(f"both bind and host or port are given ({source}); use one of them")
-    return layer
-
-
-def _field_named(name: str, source: str) -> Field:
-    plain = name.lower().replace("-", "_")
-    if plain in fields():
-        return fields()[plain]
-    remedy = (
-        advice_on_name(plain)
-        or suggest(name, fields(), cutoff=0.7)
-        or "see `rollcluster run --help`; the app's own go under conf"
-    )
-    raise ConfigError(f"unknown setting {name!r} ({source}): {remedy}")
 
 
 def suggest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

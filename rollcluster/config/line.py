@@ -16,7 +16,6 @@ from rollcluster.settings import Settings
 
 
 class Line(NamedTuple):
-    command: str
     directory: str  # the app's
     given: Layer
     run: dict[str, Any]
@@ -51,7 +50,7 @@ def read_line(name: str, words: list[str], typed_in: str) -> Line:
         raise ConfigError(f"no app is named; write `rollcluster {name} MODULE:APP`")
     if directory == typed_in:
         command.directory = ""
-    line = Line(name, directory, {}, sources.reading.run, settings)
+    line = Line(directory, {}, sources.reading.run, settings)
     if name == "gunicorn" and not (line.has("--check-config") or line.has("--print-config")):
         _create_logs(sources.gunicorn, settings)
     if settings.user and os.geteuid() == 0:
@@ -72,7 +71,7 @@ def _enter(typed_in: str, settings: Layer) -> str:
 
 def _create_logs(gunicorn: Any, settings: Settings) -> None:
     """Templates open gunicorn's logs, and may no longer be root by then."""
-    gunicorn.activate(settings, is_command=True)
+    gunicorn.activate(settings)
     with suppress(Exception):  # the template will meet it too, and say so
         gunicorn.cfg.logger_class(gunicorn.cfg)
     if settings.user and os.geteuid() == 0:

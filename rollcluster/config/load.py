@@ -12,13 +12,11 @@ import msgspec
 from rollcluster.common.addresses import join_address
 from rollcluster.config import variables
 from rollcluster.config.apart import apart
-from rollcluster.config.fields import COMMAND, fields
-from rollcluster.config.fields import Layer as Layer
-from rollcluster.config.fields import check as check
+from rollcluster.config.fields import Layer, fields
 from rollcluster.config.files import Files
-from rollcluster.config.options import Reading
+from rollcluster.config.options import COMMAND, Reading, without_address
+from rollcluster.config.options import check as check
 from rollcluster.errors import ConfigError
-from rollcluster.peers.options import DEFAULTS
 from rollcluster.settings import Settings
 
 if TYPE_CHECKING:
@@ -31,6 +29,20 @@ NO_SECRET = (
     "a fleet needs a secret; set ROLLCLUSTER_SECRET, the same on every host and hub, "
     "to the output of `openssl rand -hex 32`"
 )
+# The whole difference between the three commands. Every source of settings ranks above these.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "run": {},
+    "gunicorn": {"workers": 1, "control_path": "off", "socket_mode": "777", "forwarded_for": False},
+    "uvicorn": {
+        "workers": 1,
+        "control_path": "off",
+        "socket_mode": "666",
+        "forwarded_allow_ips": ("127.0.0.1", "::1"),
+        "interface": "asgi",
+        "access_log": True,
+        "timeout": 0,
+    },
+}
 # uvicorn's worker passes none of these on from gunicorn.
 _NOT_FOR_UVICORN = ("limit_request_line", "limit_request_fields", "limit_request_field_size")
 
@@ -60,9 +72,9 @@ def with_command(flags: Layer, command: Command) -> Layer:
     return flags | {COMMAND: msgspec.to_builtins(command)}
 
 
-def load(given: Layer, environ: Mapping[str, str], files: Files) -> Resolved:
+def load(given: Layer, environ: Mapping[str, str], files: Files | None = None) -> Resolved:
     """Leaves this process as it is. Paths are relative to the current directory, the app's."""
-    sources = Sources(given, environ, files)
+    sources = Sources(given, environ, files or Files())
     return apart(sources.resolve, environ) if sources.may_use_peers() else sources.resolve()
 
 
@@ -94,7 +106,7 @@ class Sources:
         """All that ranks above the TOML file. Of the app's directory, it needs only `env_file`."""
         uvicorn_variables, uvicorn_flags = self._read_uvicorn()
         if "bind" in uvicorn_flags.settings:  # as in uvicorn, a socket wins over a host and a port
-            self._flags.settings = _without_address(self._flags.settings)
+            self._flags.settings = without_address(self._flags.settings)
         ours = self._read_ours([uvicorn_variables, uvicorn_flags])
         if not (gunicorn := self._read_gunicorn(ours.settings.get("config"))):
             return _merged([uvicorn_variables, ours])
@@ -132,8 +144,7 @@ class Sources:
             return [Reading(), Reading()]
         from rollcluster.peers.uvicorn import read_line
 
-        with _only_variables("UVICORN_", theirs):
-            from_variables, from_flags = read_line(words or [])
+        from_variables, from_flags = read_line(words or [], theirs)
         return [_announced(from_variables), from_flags]
 
     def _read_ours(self, uvicorn: list[Reading]) -> Reading:
@@ -153,7 +164,7 @@ class Sources:
             words[:0] = ["--config", config]
         environ = self._environ | self._added
         reads_variable = self._is_command and command.name != "uvicorn"
-        variable = variables.prefixed(environ, "GUNICORN_CMD_ARGS") if reads_variable else {}
+        variable = environ.get("GUNICORN_CMD_ARGS", "") if reads_variable else ""
         if not (words or variable or command.name == "gunicorn"):
             self.gunicorn = None
         elif not self.gunicorn or self.gunicorn.words != words:
@@ -162,8 +173,9 @@ class Sources:
             set_variables(self._added)
             # The directory may have been removed since, or be closed to the user that we now are.
             typed_in = command.directory if os.access(command.directory, os.X_OK) else "."
-            with _working_in(typed_in), _only_variables("GUNICORN_CMD_ARGS", variable):
-                self.gunicorn = GunicornApplication(words, self._files, command.name == "gunicorn")
+            is_command = command.name == "gunicorn"
+            with _working_in(typed_in):
+                self.gunicorn = GunicornApplication(words, variable, self._files, is_command)
         return self.gunicorn
 
     def _is_gunicorns(self, location: str | None) -> bool:
@@ -245,17 +257,6 @@ def _working_in(directory: str) -> Iterator[None]:
         os.environ["PWD"] = before
 
 
-@contextmanager
-def _only_variables(prefix: str, shown: Mapping[str, str]) -> Iterator[None]:
-    """Hide the others with that prefix, since a peer's parser reads os.environ by itself."""
-    names = [name for name in os.environ if name.startswith(prefix) and name not in shown]
-    hidden = {name: os.environ.pop(name) for name in names}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)
-
-
 def _announced(reading: Reading) -> Reading:
     """A base image or a platform may have set a peer's variables, unknown to the user."""
     if not reading.settings:
@@ -278,7 +279,7 @@ def _merged(readings: list[Reading]) -> Reading:
     """A later one wins."""
     merged = Reading()
     for reading in readings:
-        below = _without_address(merged.settings) if "bind" in reading.settings else merged.settings
+        below = without_address(merged.settings) if "bind" in reading.settings else merged.settings
         merged = Reading(
             settings=_overlay(below, reading.settings),
             run=merged.run | reading.run,
@@ -286,10 +287,6 @@ def _merged(readings: list[Reading]) -> Reading:
             uvicorn=merged.uvicorn | reading.uvicorn,
         )
     return merged
-
-
-def _without_address(layer: Layer) -> Layer:
-    return {name: value for name, value in layer.items() if name not in ("host", "port")}
 
 
 def _overlay(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from rollcluster.config.fields import Layer, check, fields, suggest
+from rollcluster.config.fields import Layer, fields, suggest
+from rollcluster.config.options import check
 
 PREFIX = "ROLLCLUSTER_"
 

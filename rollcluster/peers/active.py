@@ -2,6 +2,8 @@
 
 from typing import Any
 
+LOGGING_KEYWORDS = {"log_config", "log_level", "access_log", "use_colors"}  # of uvicorn's Config
+
 
 class ActivePeers:
     def __init__(self) -> None:
@@ -11,6 +13,10 @@ class ActivePeers:
         self.worker: Any = None  # what gunicorn's hooks get as this worker
         self.uvicorn: dict[str, Any] = {}  # the keywords of uvicorn's Config that were given
         self.writes_log = False  # the peer's handlers do, in the peer's form
+
+    @property
+    def has_gunicorn_hooks(self) -> bool:
+        return self.command == "gunicorn" or bool(self.gunicorn and self.gunicorn.location)
 
     @property
     def has_uvicorn_worker(self) -> bool:

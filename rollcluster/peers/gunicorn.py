@@ -6,6 +6,7 @@ The file is the user's code. It runs in a template, or in a child that reports t
 import argparse
 import os
 import re
+import shlex
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
@@ -65,6 +66,11 @@ def print_own(flag: str) -> None:
 
 
 class GunicornConfig(Config):  # type: ignore[misc]
+    variable = ""  # GUNICORN_CMD_ARGS, unless it does not apply
+
+    def get_cmd_args_from_env(self) -> list[str]:
+        return shlex.split(self.variable)
+
     def parser(self) -> argparse.ArgumentParser:
         def refuse(message: str) -> NoReturn:
             raise ConfigError(f"{message}; see `rollcluster gunicorn --help`")
@@ -79,13 +85,14 @@ class GunicornApplication(WSGIApplication):  # type: ignore[misc]
 
     app_uri: str | None
 
-    def __init__(self, words: Sequence[str], files: Files, reads_default_file: bool) -> None:
+    def __init__(self, words: Sequence[str], variable: str, files: Files, is_command: bool) -> None:
         self.words = list(words)
         self.location: str | None = None  # of the file that was read
         self.engine: str | None = None  # if the worker class asks for one
         self.worker_kind = "wsgi"  # or "asgi", or "uvicorn"
+        self._variable_text = variable
         self._files = files
-        self._reads_default_file = reads_default_file
+        self._is_command = is_command  # `rollcluster gunicorn`
         self._in_file: Iterable[str] = ()
         environ = dict(os.environ)
         super().__init__("%(prog)s [OPTIONS] [APP_MODULE]", prog="gunicorn")
@@ -94,6 +101,7 @@ class GunicornApplication(WSGIApplication):  # type: ignore[misc]
     def do_load_config(self) -> None:
         """Where gunicorn would print an error and exit, this raises it."""
         self.cfg = GunicornConfig(self.usage, prog=self.prog)
+        self.cfg.variable = self._variable_text
         self.cfg.set("chdir", home := os.getcwd())
         self._typed = typed = self.cfg.parser().parse_args(self.words)
         try:
@@ -123,7 +131,7 @@ class GunicornApplication(WSGIApplication):  # type: ignore[misc]
 
     def load_config_from_file(self, location: str) -> None:
         if not (self._typed.config or self._variable.config):
-            if not self._reads_default_file:
+            if not self._is_command:
                 return
             location = os.path.basename(location)
         self.location = location
@@ -193,9 +201,9 @@ class GunicornApplication(WSGIApplication):  # type: ignore[misc]
             )
         return _uvicorn_keywords(given, name)
 
-    def activate(self, settings: Settings, is_command: bool) -> None:
+    def activate(self, settings: Settings) -> None:
         """Put in `cfg` what all the sources came to, and mark the process as gunicorn does."""
-        if is_command:
+        if self._is_command:
             os.environ["SERVER_SOFTWARE"] = SERVER_SOFTWARE
         if self.cfg.spew:
             debug.spew()

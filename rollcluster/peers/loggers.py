@@ -13,8 +13,7 @@ from rollcluster.config.files import Files
 from rollcluster.errors import ConfigError, RollclusterError
 from rollcluster.logs.access import AccessHandler
 from rollcluster.logs.handler import IndexHandler, LogHandler
-from rollcluster.peers.active import peers
-from rollcluster.peers.options import LOGGING_KEYWORDS
+from rollcluster.peers.active import LOGGING_KEYWORDS, peers
 from rollcluster.settings import Settings
 
 
@@ -43,7 +42,11 @@ def _configure(settings: Settings, files: Files) -> None:
     peers.gunicorn_log = _make_gunicorns(cfg, settings) if cfg else None
     path = settings.log_config
     if peers.command == "uvicorn" and peers.writes_log:
-        _set_up_uvicorns(settings, _read(path, files) if path else None)
+        keywords: dict[str, Any] = {"access_log": settings.access_log}
+        if settings.log_level != "info":
+            keywords["log_level"] = settings.log_level
+        from_file = {"log_config": _read(path, files), "use_colors": None} if path else {}
+        _configure_uvicorn(keywords | peers.uvicorn | from_file)
     elif path and not (cfg and (cfg.logconfig or cfg.logconfig_json)):
         from logging.config import dictConfig, fileConfig
 
@@ -81,16 +84,6 @@ def _replace_stream(logger: logging.Logger, ours: logging.Handler) -> None:
         if type(handler) is logging.StreamHandler and hasattr(handler, "_gunicorn"):
             logger.removeHandler(handler)
             logger.addHandler(ours)
-
-
-def _set_up_uvicorns(settings: Settings, log_config: object) -> None:
-    keywords: dict[str, Any] = {"access_log": settings.access_log}
-    if settings.log_level != "info":
-        keywords["log_level"] = settings.log_level
-    keywords |= peers.uvicorn
-    if log_config is not None:
-        keywords |= {"log_config": log_config, "use_colors": None}
-    _configure_uvicorn(keywords)
 
 
 def _configure_uvicorn(keywords: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import copy
 import ipaddress
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -14,7 +15,7 @@ from uvicorn.logging import AccessFormatter
 
 from rollcluster.config.options import Option, Reading, read_options
 from rollcluster.errors import ConfigError
-from rollcluster.peers.options import LOGGING_KEYWORDS
+from rollcluster.peers.active import LOGGING_KEYWORDS
 
 _SOURCES = {
     ParameterSource.ENVIRONMENT: "from UVICORN_ variables",
@@ -67,13 +68,17 @@ def print_own(flag: str) -> None:
     uvicorn.main([flag], prog_name="rollcluster uvicorn")
 
 
-def read_line(words: Sequence[str]) -> list[Reading]:
-    """What the variables give, and what the flags give."""
+def read_line(words: Sequence[str], variables: Mapping[str, str]) -> list[Reading]:
+    """What these variables give, and what the flags give. Others are hidden from the parser."""
+    others = [name for name in os.environ if name.startswith("UVICORN_") and name not in variables]
+    hidden = {name: os.environ.pop(name) for name in others}
     try:
         line = uvicorn.main.make_context("uvicorn", list(words), default_map={"app": ""})
     except click.ClickException as error:
         problem = error.format_message().removesuffix(".")
         raise ConfigError(f"{problem}; see `rollcluster uvicorn --help`") from None
+    finally:
+        os.environ.update(hidden)
     readings = []
     for origin, source in _SOURCES.items():
         given = {k: v for k, v in line.params.items() if line.get_parameter_source(k) is origin}

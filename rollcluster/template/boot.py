@@ -23,16 +23,16 @@ from typing import NoReturn
 import msgspec
 
 from rollcluster import engines, hooks, wire
-from rollcluster.app import conf
 from rollcluster.app.context import Role, context
 from rollcluster.app.loader import Application, interface_of, warm_frameworks
 from rollcluster.cache.client import lifecycle as cache
 from rollcluster.common import process
 from rollcluster.config.configuration import Configuration
 from rollcluster.config.cpus import usable_cpus
-from rollcluster.config.load import Layer, check
+from rollcluster.config.options import check
 from rollcluster.errors import ConfigError
 from rollcluster.logs import handler as logs
+from rollcluster.peers.active import peers
 from rollcluster.runner import ending, signals
 from rollcluster.runner.sources import drop_stale_bytecode, import_from_kept, own_modules
 from rollcluster.runner.supervised import Spare
@@ -105,9 +105,9 @@ class Boot:
         order, launch = self._order, self._order.launch
         drop_stale_bytecode(order.source_directories, launch.started_ns)
         program.set_path(launch)
-        settings = self._configure(check(launch.given, "at launch"))
-        if gunicorn := self._configuration.gunicorn:
-            self._hooks = GunicornHooks(gunicorn, order.addresses)
+        settings = self._configuration.apply(check(launch.given, "at launch"))
+        if peers.has_gunicorn_hooks:
+            self._hooks = GunicornHooks(order.addresses)
         wants_preload = settings.preload == "always"
         self._is_preloading = wants_preload if order.preload is None else order.preload
         if self._is_preloading:
@@ -122,15 +122,9 @@ class Boot:
         if self._gc_threshold:
             gc.set_threshold(IMPORT_GC_THRESHOLD)
         if launch.is_program:
-            context.on_start = lambda app, given: self._work(app, self._configure(given))
+            context.on_start = lambda app, given: self._work(app, self._configuration.apply(given))
             program.run_until_start(launch, kept)
         self._work(program.import_app(launch, settings, in_loop=self._is_in_loop), settings)
-
-    def _configure(self, given: Layer) -> Settings:
-        settings = self._configuration.apply(given)
-        conf.publish(settings.conf)
-        logs.route(settings)
-        return settings
 
     def _likely_interface(self, settings: Settings) -> Interface:
         """A wrong guess costs little if it is WSGI, whose engine is small."""
@@ -170,7 +164,7 @@ class Boot:
             engines.preload(interface, self._order.likely_interface, settings)
         return template.Imported(
             settings=msgspec.structs.replace(settings, conf={}),
-            files=self._configuration.files,
+            files=self._configuration.files.texts,
             pools=pools,
             serves_http=app.serves_http,
             has_before_release=bool(hooks.releasing.functions),

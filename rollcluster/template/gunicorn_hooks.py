@@ -38,8 +38,8 @@ class HookListener:
 class HookServer:
     """What hooks get as `server`, with the names of gunicorn's Arbiter."""
 
-    def __init__(self, app: Any, log: Any, addresses: Sequence[wire.Address]) -> None:
-        self.app, self.cfg, self.log = app, app.cfg, log
+    def __init__(self, addresses: Sequence[wire.Address]) -> None:
+        self.app, self.cfg, self.log = peers.gunicorn, peers.gunicorn.cfg, peers.gunicorn_log
         self.pid = os.getppid()  # the master's, which takes the signals
         self.address = self.cfg.address
         self.timeout = self.cfg.timeout
@@ -94,10 +94,9 @@ class HookWorker:
 
 
 class GunicornHooks:
-    def __init__(self, app: Any, addresses: Sequence[wire.Address]) -> None:
-        """`app` is gunicorn's Application."""
-        self._cfg = app.cfg
-        self._server = HookServer(app, peers.gunicorn_log, addresses)
+    def __init__(self, addresses: Sequence[wire.Address]) -> None:
+        self._cfg = peers.gunicorn.cfg
+        self._server = HookServer(addresses)
         self._worker: HookWorker | None = None  # the one that is being forked, or this process
         self._serving = 0
         self._cfg.nworkers_changed(self._server, self._server.num_workers, None)

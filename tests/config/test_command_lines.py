@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from rollcluster.config.apart import apart
-from rollcluster.config.files import Files
 from rollcluster.config.line import read_line
-from rollcluster.config.load import check, load
+from rollcluster.config.load import load
+from rollcluster.config.options import check
 from rollcluster.config.watching import Watched
 from rollcluster.errors import ConfigError
 from tests.support.site import Connection, UnixConnection, free_port, is_alive, until
@@ -26,7 +26,7 @@ def typed(tmp_path, monkeypatch):
 
     def typed(line="", command="run", **environ):
         read = apart(lambda: read_line(command, shlex.split(line), str(tmp_path)), environ)
-        loaded = load(read.given, environ, Files())
+        loaded = load(read.given, environ)
         assert loaded.settings == read.settings
         return SimpleNamespace(app=read.app, **loaded._asdict())
 
@@ -118,7 +118,7 @@ def test_the_peers_variables_rank_below_ours_and_are_named_in_the_log(typed):
         "settings from GUNICORN_CMD_ARGS",
     ]
     assert loaded.app == "shop:app"
-    assert load({}, environ, Files()).settings.threads == 1  # as under start()
+    assert load({}, environ).settings.threads == 1  # as under start()
 
 
 def test_gunicorns_file_follows_the_rules_for_its_flags(typed, tmp_path):

@@ -6,8 +6,8 @@ import pytest
 from rollcluster.app.conf import Conf
 from rollcluster.config.cpus import usable_cpus
 from rollcluster.config.fields import fields
-from rollcluster.config.files import Files
-from rollcluster.config.load import check, load
+from rollcluster.config.load import load
+from rollcluster.config.options import check
 from rollcluster.errors import ConfigError
 
 
@@ -18,7 +18,7 @@ def settings(tmp_path, monkeypatch):
     def settings(toml=None, env=None, **given):
         if toml is not None:
             (tmp_path / "rollcluster.toml").write_bytes(toml.encode())
-        return load(check(given, "given"), env or {}, Files())[0]
+        return load(check(given, "given"), env or {})[0]
 
     return settings
 
@@ -61,7 +61,7 @@ def test_the_real_environment_wins_within_an_env_files_values_too(settings, tmp_
     lines = "HOST=localhost\nDB=shop\nURL=db://${HOST}/${DB}${END:-?}\n"
     (tmp_path / ".env").write_text(lines + "ROLLCLUSTER_SECRET=" + "s" * 16)
     given = {"env_file": ".env", "cluster": ("hub",)}
-    assert load(given, {"HOST": "prod"}, Files()).variables["URL"] == "db://prod/shop?"
+    assert load(given, {"HOST": "prod"}).variables["URL"] == "db://prod/shop?"
 
 
 def test_setproctitle_does_not_lose_the_environment_of_the_launch(site):
@@ -80,7 +80,7 @@ def test_a_file_as_windows_saves_it_reads_the_same(settings, tmp_path):
     (tmp_path / ".env").write_bytes(
         "\ufeffA=1\r\n\r\nexport ROLLCLUSTER_THREADS = '4'\r\nB=2".encode()
     )
-    found, added = load({"env_file": ".env"}, {"B": "real"}, Files())[:2]
+    found, added = load({"env_file": ".env"}, {"B": "real"})[:2]
     assert (found.threads, added) == (4, {"A": "1", "ROLLCLUSTER_THREADS": "4"})
 
 

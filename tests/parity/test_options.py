@@ -16,8 +16,7 @@ from gunicorn.config import KNOWN_SETTINGS
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from rollcluster.config.options import RUN_SWITCHES, fields_by_flag
-from rollcluster.peers.options import RULES, Ignored, Refused
+from rollcluster.config.options import RULES, RUN_SWITCHES, Ignored, Refused, fields_by_flag
 from tests.support.site import UnixConnection, is_alive, until
 
 MIRROR = """
