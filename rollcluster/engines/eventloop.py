@@ -2,16 +2,25 @@
 
 import asyncio
 import atexit
+import contextvars
+import copy
+import os
 import pkgutil
+import sys
 import time
-from collections.abc import Collection
-from typing import Any
+import warnings
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from rollcluster.errors import ConfigError
 from rollcluster.settings import Settings
 
+T = TypeVar("T")
+
 _LEAST_CANCEL_WAIT = 1.0
 
+_choosers: set[int] = set()  # the processes that have chosen a loop
 _emptied: list[asyncio.AbstractEventLoop] = []
 
 
@@ -29,10 +38,25 @@ def choose_loop(settings: Settings) -> asyncio.AbstractEventLoop:
     """
     loop = _current_loop()
     # Only `preload always` forks a process that has a loop, and forks cannot share one.
-    if loop is None or loop.is_closed() or settings.preload == "always":
+    is_inherited = settings.preload == "always" and os.getpid() not in _choosers
+    _choosers.add(os.getpid())
+    if loop is None or loop.is_closed() or is_inherited:
         loop = _new_loop(settings)
         asyncio.set_event_loop(loop)
     return loop
+
+
+def call_in_loop(function: Callable[[], T], settings: Settings) -> T:
+    """The context variables that it sets stay set, as after a plain call."""
+
+    async def call() -> T:
+        return function()
+
+    loop, context = choose_loop(settings), contextvars.copy_context()
+    result = loop.run_until_complete(loop.create_task(call(), context=context))
+    for variable, value in context.items():
+        variable.set(value)
+    return result
 
 
 def empty_loop(loop: asyncio.AbstractEventLoop, deadline: float) -> None:
@@ -71,6 +95,12 @@ def _time_left(deadline: float) -> float:
 
 
 def _current_loop() -> asyncio.AbstractEventLoop | None:
-    """Before Python 3.14, the public way to ask would make one."""
-    policy = getattr(asyncio.events, "_event_loop_policy", None)
-    return getattr(getattr(policy, "_local", None), "_loop", None)
+    with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+        if sys.version_info >= (3, 14):
+            return asyncio.get_event_loop()
+        # Earlier versions would make a loop when asked, so ask a policy that cannot.
+        policy: Any = copy.copy(asyncio.get_event_loop_policy())
+        policy.new_event_loop = lambda: None
+        loop: asyncio.AbstractEventLoop = policy.get_event_loop()
+        return loop
+    return None

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
-from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+from wsgiref.types import WSGIApplication, WSGIEnvironment
 
 from rollcluster.logs.access import log_access
 from rollcluster.logs.handler import ErrorStream
@@ -18,13 +18,17 @@ log = logging.getLogger("rollcluster")
 uvicorn_access = logging.getLogger("uvicorn.access")
 
 UVICORNS_LINE = '%s - "%s %s HTTP/%s" %d'  # filters rely on the order of its arguments
-_REQUEST = "rollcluster.request"
-_FAILED = "rollcluster.failed"
 
 
 def added_headers(settings: Settings) -> list[tuple[str, str]]:
     pairs = (header.partition(":") for header in settings.header)
     return [(name, value.strip()) for name, _, value in pairs]
+
+
+def _gunicorn_reports(settings: Settings) -> "GunicornReports":
+    from rollcluster.peers.requests import GunicornReports  # most workers need not load gunicorn
+
+    return GunicornReports(settings)
 
 
 class WsgiReporter:
@@ -34,15 +38,11 @@ class WsgiReporter:
         self._gunicorn: GunicornReports | None = None
         server, software = "gunicorn", "gunicorn (rollcluster)"  # libraries look for the first word
         if peers.gunicorn or (settings.logs_access and not self._logs_as_uvicorn):
-            from rollcluster.peers import requests
-
-            self._requests = requests
-            reports = requests.GunicornReports(settings)
+            reports = _gunicorn_reports(settings)
             self._gunicorn = reports if reports.are_wanted else None
-            server = requests.server_names()[0]
+            server = reports.server
             if peers.command == "gunicorn":
-                software = requests.server_names()[1]
-                self.environ["wsgi.errors"] = requests.GunicornErrorStream()
+                software, self.environ["wsgi.errors"] = reports.software, reports.errors
         self.environ["SERVER_SOFTWARE"] = software
         self.headers = added_headers(settings)  # for every answer
         if settings.server_header and "server" not in [name.lower() for name, _ in self.headers]:
@@ -51,20 +51,7 @@ class WsgiReporter:
 
     def wrap(self, app: WSGIApplication) -> WSGIApplication:
         """The app, after gunicorn's `pre_request`."""
-        if not (gunicorn := self._gunicorn):
-            return app
-        new_request = self._requests.HookRequest
-
-        def call(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-            environ[_REQUEST] = request = new_request(environ)
-            try:
-                gunicorn.begin(request, environ)
-                return app(environ, start_response)
-            except BaseException:
-                environ[_FAILED] = True
-                raise
-
-        return call
+        return self._gunicorn.wrap(app) if self._gunicorn else app
 
     def report(
         self,
@@ -81,14 +68,8 @@ class WsgiReporter:
             method, version = environ["REQUEST_METHOD"], environ["SERVER_PROTOCOL"][len("HTTP/") :]
             line = client, method, environ["RAW_URI"], version, int(status[:3])
             uvicorn_access.info(UVICORNS_LINE, *line)
-        if gunicorn := self._gunicorn:
-            request = environ.pop(_REQUEST, None) or self._requests.HookRequest(environ)
-            response, logged = self._requests.HookResponse(status, headers, sent), environ
-            if environ.pop(_FAILED, False) and peers.writes_log:
-                response.headers, response.sent = [], 0
-                logged = self._requests.after_error(environ)
-            gunicorn.log_access(request, logged, response, seconds)
-            gunicorn.end(request, environ, response)
+        if self._gunicorn:
+            self._gunicorn.end(environ, status, headers, sent, seconds, logged=environ)
 
     def report_exception(self, method: bytes, target: bytes, error: BaseException) -> None:
         asked = f"{method.decode()} {target.decode('latin-1')}"
@@ -109,9 +90,7 @@ class AsgiReporter:
         self.logs_own_line = settings.logs_access and not peers.writes_log
         self.gunicorn: GunicornReports | None = None
         if (peers.gunicorn or settings.access_log_format) and not self.is_uvicorns:
-            from rollcluster.peers import requests
-
-            reports = requests.GunicornReports(settings)
+            reports = _gunicorn_reports(settings)
             self.gunicorn = reports if reports.are_wanted else None
         self.is_on = bool(self.logs_own_line or self.gunicorn)
 
@@ -124,34 +103,32 @@ class AsgiExchange:
         self.sent = 0
         self._reporter = reporter
         self._fields = dict(scope["headers"])
-        host, port = scope["client"] or ("", 0)
-        self._client = f"{host}:{port}" if host else ""
-        self._method, self._version = scope["method"], scope["http_version"]
         self._scheme = scope["scheme"]
-        self._target = target_of(scope).decode("latin-1")
-        if reporter.gunicorn:
-            from rollcluster.peers.requests import HookRequest
-
-            self._request = HookRequest(self._environ(self._client, self._method, self._target))
+        host, port = scope["client"] or ("", 0)
+        client, target = f"{host}:{port}" if host else "", target_of(scope).decode("latin-1")
+        self._line = client, scope["method"], target, scope["http_version"]
+        self._logged: WSGIEnvironment | None = None
 
     def begin(self) -> None:
-        if (gunicorn := self._reporter.gunicorn) and not peers.has_uvicorn_worker:
-            gunicorn.begin(self._request, self._environ(self._client, self._method, self._target))
+        if gunicorn := self._reporter.gunicorn:
+            self._environ = self._as_environ(*self._line)
+            gunicorn.begin(self._environ)
 
     def end(self, status: int, seconds: float) -> None:
         self._seconds = seconds
-        line = self._client, self._method, self._target, self._version, status
-        if self._reporter.logs_own_line:  # by way of the app's filters, and then `write_line`
-            uvicorn_access.info(UVICORNS_LINE, *line, extra={"_exchange": self})
+        if self._reporter.logs_own_line:  # by way of the app's filters, and then `take_line`
+            uvicorn_access.info(UVICORNS_LINE, *self._line, status, extra={"_exchange": self})
         else:
-            self.write_line(*line)
-        if (gunicorn := self._reporter.gunicorn) and not peers.has_uvicorn_worker:
-            gunicorn.end(self._request, self._environ(*line[:3]), self._response(status))
-
-    def write_line(self, client: str, method: str, target: str, _: str, status: int) -> None:
+            self._logged = self._environ
         if gunicorn := self._reporter.gunicorn:
-            environ = self._environ(client, method, target)
-            gunicorn.log_access(self._request, environ, self._response(status), self._seconds)
+            headers = [
+                (key.decode("latin-1"), value.decode("latin-1")) for key, value in self.headers
+            ]
+            gunicorn.end(self._environ, status, headers, self.sent, seconds, self._logged)
+
+    def take_line(self, client: str, method: str, target: str, version: str, status: int) -> None:
+        if self._reporter.gunicorn:
+            self._logged = self._as_environ(client, method, target, version)
             return
         log_access(
             client.rpartition(":")[0] or client,
@@ -164,7 +141,7 @@ class AsgiExchange:
             user_agent=self._fields.get(b"user-agent", b"").decode("latin-1"),
         )
 
-    def _environ(self, client: str, method: str, target: str) -> WSGIEnvironment:
+    def _as_environ(self, client: str, method: str, target: str, version: str) -> WSGIEnvironment:
         host, _, port = client.rpartition(":")
         path, _, query = target.partition("?")
         environ = {
@@ -172,7 +149,7 @@ class AsgiExchange:
             "RAW_URI": target,
             "PATH_INFO": unquote(path),
             "QUERY_STRING": query,
-            "SERVER_PROTOCOL": f"HTTP/{self._version}",
+            "SERVER_PROTOCOL": f"HTTP/{version}",
             "REMOTE_ADDR": host or "-",
             "REMOTE_PORT": port if port.isdecimal() else "",
             "wsgi.url_scheme": self._scheme,
@@ -181,14 +158,6 @@ class AsgiExchange:
             key = name.decode("latin-1").upper().replace("-", "_")
             environ[f"HTTP_{key}"] = value.decode("latin-1")
         return environ
-
-    def _response(self, status: int) -> Any:
-        from rollcluster.peers.requests import HookResponse
-
-        headers = [
-            (name.decode("latin-1"), value.decode("latin-1")) for name, value in self.headers
-        ]
-        return HookResponse(status, headers, self.sent)
 
 
 def target_of(scope: Mapping[str, Any]) -> bytes:

@@ -27,7 +27,7 @@ class AccessHandler(logging.Handler):
         parts = record.args
         exchange = getattr(record, "_exchange", None)
         if exchange and isinstance(parts, tuple) and len(parts) == 5:
-            exchange.write_line(*parts)
+            exchange.take_line(*parts)
             return True
         if self._has_own_form and isinstance(parts, Mapping):
             with suppress(KeyError, ValueError, TypeError):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
-from wsgiref.types import WSGIEnvironment
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from gunicorn.config import Config
 from gunicorn.glogging import Logger
@@ -16,6 +16,8 @@ from gunicorn.http import wsgi
 from rollcluster.peers.active import peers
 from rollcluster.settings import Settings
 
+_REQUEST = "rollcluster.request"
+_FAILED = "rollcluster.failed"
 _UNPREFIXED = ("CONTENT_TYPE", "CONTENT_LENGTH")
 # All that gunicorn logs of a request if the app raises before it returns a body.
 _KEPT_AFTER_ERROR = (
@@ -84,19 +86,35 @@ class AccessOnlyLogger(Logger):  # type: ignore[misc]
 
 class GunicornReports:
     def __init__(self, settings: Settings) -> None:
+        self.server, self.software = wsgi.SERVER, wsgi.SERVER_SOFTWARE  # people set these
+        self.errors = GunicornErrorStream()
         self.log = peers.gunicorn_log or AccessOnlyLogger(settings)
         self._cfg = cfg = peers.gunicorn.cfg if peers.gunicorn else self.log.cfg
         is_verbose = logging.getLogger("gunicorn.error").isEnabledFor(logging.DEBUG)
         self._before = _hook(cfg, "pre_request") or (cfg.pre_request if is_verbose else None)
         self._after = _hook(cfg, "post_request")
+        if peers.has_uvicorn_worker:  # it calls neither
+            self._before = self._after = None
         # With no file, only gunicorn's default hook is left, which logs.
         self._worker = peers.worker or SimpleNamespace(log=self.log, cfg=cfg, pid=os.getpid())
         logs = cfg.accesslog or cfg.logconfig or cfg.logconfig_dict or cfg.logconfig_json
         is_custom = type(self.log).access is not Logger.access
         self.are_wanted = bool(logs or cfg.syslog or is_custom or self._before or self._after)
 
-    def begin(self, request: HookRequest, environ: WSGIEnvironment) -> None:
+    def wrap(self, app: WSGIApplication) -> WSGIApplication:
+        def call(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+            try:
+                self.begin(environ)
+                return app(environ, start_response)
+            except BaseException:
+                environ[_FAILED] = True
+                raise
+
+        return call
+
+    def begin(self, environ: WSGIEnvironment) -> None:
         """The app gets the headers as `pre_request` leaves them."""
+        environ[_REQUEST] = request = HookRequest(environ)
         if not self._before:
             return
         headers = list(request.headers)
@@ -108,29 +126,31 @@ class GunicornReports:
                 key = _key(name)
                 environ[key] = f"{environ[key]},{value}" if key in environ else value
 
-    def log_access(
-        self, request: HookRequest, environ: WSGIEnvironment, response: HookResponse, seconds: float
+    def end(
+        self,
+        environ: WSGIEnvironment,
+        status: str | int,
+        headers: Iterable[tuple[str, str]],
+        sent: int,
+        seconds: float,
+        logged: WSGIEnvironment | None,
     ) -> None:
+        """Write the access line from `logged`, if that is given, and call `post_request`."""
+        request = environ.pop(_REQUEST, None) or HookRequest(environ)
+        response = HookResponse(status, headers, sent)
+        if environ.pop(_FAILED, False) and peers.writes_log:
+            response = HookResponse(status, (), 0)
+            logged = {key: environ[key] for key in _KEPT_AFTER_ERROR if key in environ}
         try:
-            self.log.access(response, request, environ, timedelta(seconds=seconds))
+            if logged:
+                self.log.access(response, request, logged, timedelta(seconds=seconds))
         except Exception:
             self.log.exception("Exception in the access logger")
-
-    def end(self, request: HookRequest, environ: WSGIEnvironment, response: HookResponse) -> None:
         try:
             if self._after:
                 self._after(self._worker, request, environ, response)
         except Exception:
             self.log.exception("Exception in post_request hook")
-
-
-def after_error(environ: WSGIEnvironment) -> WSGIEnvironment:
-    return {key: environ[key] for key in _KEPT_AFTER_ERROR if key in environ}
-
-
-def server_names() -> tuple[str, str]:
-    """The Server header and SERVER_SOFTWARE, which people change by setting these."""
-    return wsgi.SERVER, wsgi.SERVER_SOFTWARE
 
 
 def _hook(cfg: Any, name: str) -> Any:

@@ -4,19 +4,15 @@ uvicorn calls a factory inside the loop and gunicorn outside, and only the resul
 app is ASGI. So we go by how it was named, and try the other way if it fails for that very reason.
 """
 
-import asyncio
-import contextvars
 import logging
-from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 from rollcluster.app.loader import Application
-from rollcluster.engines.eventloop import choose_loop
+from rollcluster.engines.eventloop import call_in_loop
 from rollcluster.settings import Settings
 
 log = logging.getLogger("rollcluster")
-
-T = TypeVar("T")
 
 # In the words of asyncio, uvloop, Django and asgiref, which have no common class for these.
 _WANTS_LOOP = ("no running event loop",)
@@ -29,33 +25,15 @@ _WANTS_NO_LOOP = (
 )
 
 
-def build_app(app: Application, settings: Settings) -> tuple[Any, asyncio.AbstractEventLoop | None]:
-    """The app to serve, and the loop that its factory ran in, if any."""
+def build_app(app: Application, settings: Settings) -> Any:
     if app.factory is None or settings.interface == "wsgi":
-        return app.build(), None
-    loop = choose_loop(settings) if app.in_loop or settings.interface == "asgi" else None
+        return app.build()
+    build_in_loop = partial(call_in_loop, app.build, settings)
+    is_in_loop = app.in_loop or settings.interface == "asgi"
     try:
-        return call_in(loop, app.build), loop
+        return build_in_loop() if is_in_loop else app.build()
     except Exception as error:
-        if not any(sign in str(error) for sign in (_WANTS_NO_LOOP if loop else _WANTS_LOOP)):
+        if not any(sign in str(error) for sign in (_WANTS_NO_LOOP if is_in_loop else _WANTS_LOOP)):
             raise
         log.info("calling the app's factory again, since it raised: %s", error)
-    if loop:
-        return app.build(), loop
-    loop = choose_loop(settings)
-    return call_in(loop, app.build), loop
-
-
-def call_in(loop: asyncio.AbstractEventLoop | None, function: Callable[[], T]) -> T:
-    """The context variables that it sets stay set, as after a plain call."""
-    if loop is None:
-        return function()
-
-    async def call() -> T:
-        return function()
-
-    context = contextvars.copy_context()
-    result = loop.run_until_complete(loop.create_task(call(), context=context))
-    for variable, value in context.items():
-        variable.set(value)
-    return result
+    return app.build() if is_in_loop else build_in_loop()

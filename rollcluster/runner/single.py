@@ -45,14 +45,13 @@ class SingleWorker(Lifecycle):
         sockets = [listening.listen_for_app(each, settings, cleanup) for each in settings.bind]
         self._urls = [listening.url(each, bool(settings.certfile)) for each in sockets]
         process.drop_privileges(settings.user, settings.group)
-        built, loop = build_app(app, settings)
+        built = build_app(app, settings)
         setup = EngineSetup(
             app=built,
             settings=msgspec.structs.replace(settings, control_path="off", max_queue_wait=0),
             listeners=[each.detach() for each in sockets],
             activity=activity,
             on_release=lambda connection: os.close(connection.fd),
-            loop=loop,
         )
         kind = WsgiOnUvicorn if interface_of(built, settings) == "wsgi" else UvicornEngine
         super().__init__(kind(setup), activity, settings)

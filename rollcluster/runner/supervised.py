@@ -106,7 +106,7 @@ class SupervisedWorker(Lifecycle):
 
         gunicorn = spare.gunicorn_hooks
         if not (engine := _engine_without_http(spare.cluster, slot.pool, app, settings)):
-            built, loop = build_app(gunicorn.choose(app) if gunicorn else app, settings)
+            built = build_app(gunicorn.choose(app) if gunicorn else app, settings)
             if gunicorn:
                 built = gunicorn.on_built(built, activity)
             self._interface = interface_of(built, settings)
@@ -116,7 +116,6 @@ class SupervisedWorker(Lifecycle):
                 listeners=listeners,
                 activity=activity,
                 on_release=self._moving.collect,
-                loop=loop,
                 queue=queue,
             )
             engine = self._moving.engine = engine_for(self._interface, settings)(setup)

@@ -18,18 +18,20 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NoReturn
 
 import msgspec
 
 from rollcluster import engines, hooks, wire
 from rollcluster.app.context import Role, context
-from rollcluster.app.loader import Application, interface_of, warm_frameworks
+from rollcluster.app.loader import Application, from_target, interface_of, warm_frameworks
 from rollcluster.cache.client import lifecycle as cache
 from rollcluster.common import process
 from rollcluster.config.configuration import Configuration
 from rollcluster.config.cpus import usable_cpus
 from rollcluster.config.options import check
+from rollcluster.engines.eventloop import call_in_loop
 from rollcluster.errors import ConfigError
 from rollcluster.logs import handler as logs
 from rollcluster.peers.active import peers
@@ -124,7 +126,9 @@ class Boot:
         if launch.is_program:
             context.on_start = lambda app, given: self._work(app, self._configuration.apply(given))
             program.run_until_start(launch, kept)
-        self._work(program.import_app(launch, settings, in_loop=self._is_in_loop), settings)
+        load = partial(from_target, launch.target, is_factory=launch.kind == "factory")
+        # uvicorn's workers import an app inside their event loop, and some apps rely on that.
+        self._work(call_in_loop(load, settings) if self._is_in_loop else load(), settings)
 
     def _likely_interface(self, settings: Settings) -> Interface:
         """A wrong guess costs little if it is WSGI, whose engine is small."""

@@ -1,4 +1,4 @@
-"""Runs the user's code as the command line named it: a script, a module, or MODULE:APP."""
+"""Runs the program that calls `start()`, as Python ran it: as a script or as a module."""
 
 import os
 import runpy
@@ -9,11 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
-from rollcluster.app.loader import Application, from_target
-from rollcluster.engines.eventloop import choose_loop
 from rollcluster.errors import ConfigError
-from rollcluster.runner.factory import call_in
-from rollcluster.settings import Settings
 from rollcluster.wire.template import KeptModules, Launch
 
 
@@ -21,12 +17,6 @@ def set_path(launch: Launch) -> None:
     """With symlinks resolved, what a worker imports later still comes from its own release."""
     home = os.path.dirname(launch.target) if launch.kind == "script" else "."
     sys.path[:] = [os.path.realpath(entry) for entry in (home, *sys.path)]
-
-
-def import_app(launch: Launch, settings: Settings, *, in_loop: bool) -> Application:
-    """uvicorn's workers import an app inside their event loop, and some apps rely on that."""
-    loop = choose_loop(settings) if in_loop else None
-    return call_in(loop, lambda: from_target(launch.target, launch.kind == "factory"))
 
 
 def run_until_start(launch: Launch, kept: KeptModules) -> NoReturn:
