@@ -1,4 +1,8 @@
-"""The one definition of the settings. Keywords, flags, variables and docs all derive from it."""
+"""The one definition of the settings. Keywords, flags, variables and docs all derive from it.
+
+After its type, a setting's annotation has its description, and then any further flags. The first
+setting of a section has the section's name before those.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -56,28 +60,16 @@ SECTIONS = (
 )
 
 
-def about(section: str, description: str, *aliases: str) -> Meta:
-    """Describe a setting. `aliases` are further flags."""
-    return Meta(description=description, extra={"section": section, "aliases": aliases})
-
-
 class Service(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    module: Annotated[str, about(TABLES, "The module whose `@rollcluster.task` functions it runs")]
-    workers: Annotated[Count | None, about(TABLES, "Its workers; one per usable CPU if unset")] = (
-        None
-    )
-    autostart: Annotated[bool, about(TABLES, "Start with the cluster, not by `service start`")] = (
-        True
-    )
-    encoder: Annotated[
-        str | None, about(TABLES, "MODULE:FUNCTION from a value to bytes; else JSON")
-    ] = None
-    decoder: Annotated[str | None, about(TABLES, "MODULE:FUNCTION from bytes to a value")] = None
+    module: Annotated[str, "The module whose `@rollcluster.task` functions it runs"]
+    workers: Annotated[Count | None, "Its workers; one per usable CPU if unset"] = None
+    autostart: Annotated[bool, "Start with the cluster, not by `service start`"] = True
+    encoder: Annotated[str | None, "MODULE:FUNCTION from a value to bytes; else JSON"] = None
+    decoder: Annotated[str | None, "MODULE:FUNCTION from bytes to a value"] = None
     performance: Annotated[
-        tuple[Annotated[float, Meta(gt=0, le=1e6)], ...],
-        about(TABLES, "Starting index of each worker"),
+        tuple[Annotated[float, Meta(gt=0, le=1e6)], ...], "Starting index of each worker"
     ] = ()
-    enforce_performance: Annotated[bool, about(TABLES, "Hold those indices fixed")] = False
+    enforce_performance: Annotated[bool, "Hold those indices fixed"] = False
 
 
 class FixedSettings(Struct, frozen=True, kw_only=True):
@@ -85,346 +77,258 @@ class FixedSettings(Struct, frozen=True, kw_only=True):
 
     bind: Annotated[
         tuple[str, ...],
-        about(LISTENING, "HOST:PORT, [IPV6]:PORT, unix:PATH or fd://N; may be repeated", "-b"),
+        LISTENING,
+        "HOST:PORT, [IPV6]:PORT, unix:PATH or fd://N; may be repeated",
+        "-b",
     ] = ("127.0.0.1:8000",)
-    backlog: Annotated[Number, about(LISTENING, "Connections that may wait to be accepted")] = 2048
-    reuse_port: Annotated[bool, about(LISTENING, "Let other processes bind the same port")] = False
-    socket_mode: Annotated[Mode, about(LISTENING, "Permissions of unix sockets")] = "660"
-    socket_group: Annotated[str | None, about(LISTENING, "Group of unix sockets")] = None
+    backlog: Annotated[Number, "Connections that may wait to be accepted"] = 2048
+    reuse_port: Annotated[bool, "Let other processes bind the same port"] = False
+    socket_mode: Annotated[Mode, "Permissions of unix sockets"] = "660"
+    socket_group: Annotated[str | None, "Group of unix sockets"] = None
 
-    reload: Annotated[bool, about(DEVELOPMENT, "Reload when a Python or settings file changes")] = (
-        False
-    )
+    reload: Annotated[bool, DEVELOPMENT, "Reload when a Python or settings file changes"] = False
     reload_dir: Annotated[
-        tuple[str, ...], about(DEVELOPMENT, "Watch this directory, not the app's; may be repeated")
+        tuple[str, ...], "Watch this directory, not the app's; may be repeated"
     ] = ()
     reload_include: Annotated[
         tuple[str, ...],
-        about(
-            DEVELOPMENT,
-            "Also watch this file, or pattern like `*.html`; may be repeated",
-            "--reload-extra-file",
-        ),
+        "Also watch this file, or pattern like `*.html`; may be repeated",
+        "--reload-extra-file",
     ] = ()
     reload_exclude: Annotated[
-        tuple[str, ...],
-        about(DEVELOPMENT, "Do not watch this directory, file or pattern; may be repeated"),
+        tuple[str, ...], "Do not watch this directory, file or pattern; may be repeated"
     ] = ()
     reload_engine: Annotated[
         Literal["auto", "poll", "inotify"],
-        about(DEVELOPMENT, "How to hear of changes; a network file system needs `poll`"),
+        "How to hear of changes; a network file system needs `poll`",
     ] = "auto"
-    reload_delay: Annotated[
-        Seconds, about(DEVELOPMENT, "Wait this long for further changes before a reload")
-    ] = 0.05
+    reload_delay: Annotated[Seconds, "Wait this long for further changes before a reload"] = 0.05
 
-    chdir: Annotated[str | None, about(ENVIRONMENT, "The app's directory; may be a symlink")] = None
-    user: Annotated[str | None, about(ENVIRONMENT, "Run as this user once bound", "-u")] = None
-    group: Annotated[str | None, about(ENVIRONMENT, "Run as this group once bound", "-g")] = None
-    pid: Annotated[str | None, about(ENVIRONMENT, "File for the master's pid", "-p")] = None
+    chdir: Annotated[str | None, ENVIRONMENT, "The app's directory; may be a symlink"] = None
+    user: Annotated[str | None, "Run as this user once bound", "-u"] = None
+    group: Annotated[str | None, "Run as this group once bound", "-g"] = None
+    pid: Annotated[str | None, "File for the master's pid", "-p"] = None
 
-    name: Annotated[
-        Name | None, about(CONTROL, "The cluster's name; the directory's if unset", "-n")
-    ] = None
-    control_socket: Annotated[str | None, about(CONTROL, "A further control socket")] = None
-    control_group: Annotated[str | None, about(CONTROL, "Group that may use it")] = None
-    admin: Annotated[
-        str | None, about(CONTROL, "HOST:PORT for the dashboard, metrics and control API")
-    ] = None
-
-    log_format: Annotated[Literal["text", "json"], about(LOGS, "Form of log lines")] = "text"
-    log_file: Annotated[
-        str | None, about(LOGS, "Log here, not to standard error", "--error-logfile")
-    ] = None
-    capture_output: Annotated[bool, about(LOGS, "Send what the app prints to `log_file`")] = False
-    access_logfile: Annotated[
-        str | None, about(LOGS, "Log every request to this file; `-` is standard output")
-    ] = None
-    log_index: Annotated[str | None, about(LOGS, "SQLite file for `rollcluster logs`")] = None
-    log_index_level: Annotated[Level, about(LOGS, "Least level to index")] = "warning"
-
-    cache_file: Annotated[
-        str | None, about(CACHE, "Keep the cache in this file across restarts")
-    ] = None
-
-    cluster: Annotated[
-        tuple[str, ...], about(FLEET, "NATS address, to span hosts; may be repeated")
-    ] = ()
-    secret: Annotated[
-        Secret | None, about(FLEET, "The fleet's secret; best given as a variable")
-    ] = None
-    fleet: Annotated[Name, about(FLEET, "Apps of one fleet can find and call each other")] = (
-        "default"
+    name: Annotated[Name | None, CONTROL, "The cluster's name; the directory's if unset", "-n"] = (
+        None
     )
-    node: Annotated[Name | None, about(FLEET, "This host's name; the hostname if unset")] = None
-    cluster_credentials: Annotated[str | None, about(FLEET, "NATS `.creds` file")] = None
-    cluster_ca: Annotated[str | None, about(FLEET, "Authority of NATS's certificate")] = None
-    cluster_certfile: Annotated[
-        str | None, about(FLEET, "Client certificate and key for NATS, in one file")
+    control_socket: Annotated[str | None, "A further control socket"] = None
+    control_group: Annotated[str | None, "Group that may use it"] = None
+    admin: Annotated[str | None, "HOST:PORT for the dashboard, metrics and control API"] = None
+
+    log_format: Annotated[Literal["text", "json"], LOGS, "Form of log lines"] = "text"
+    log_file: Annotated[str | None, "Log here, not to standard error", "--error-logfile"] = None
+    capture_output: Annotated[bool, "Send what the app prints to `log_file`"] = False
+    access_logfile: Annotated[
+        str | None, "Log every request to this file; `-` is standard output"
     ] = None
+    log_index: Annotated[str | None, "SQLite file for `rollcluster logs`"] = None
+    log_index_level: Annotated[Level, "Least level to index"] = "warning"
+
+    cache_file: Annotated[str | None, CACHE, "Keep the cache in this file across restarts"] = None
+
+    cluster: Annotated[tuple[str, ...], FLEET, "NATS address, to span hosts; may be repeated"] = ()
+    secret: Annotated[Secret | None, "The fleet's secret; best given as a variable"] = None
+    fleet: Annotated[Name, "Apps of one fleet can find and call each other"] = "default"
+    node: Annotated[Name | None, "This host's name; the hostname if unset"] = None
+    cluster_credentials: Annotated[str | None, "NATS `.creds` file"] = None
+    cluster_ca: Annotated[str | None, "Authority of NATS's certificate"] = None
+    cluster_certfile: Annotated[str | None, "Client certificate and key for NATS, in one file"] = (
+        None
+    )
 
 
 class Settings(FixedSettings, frozen=True, kw_only=True):
     """All that one release runs with."""
 
-    host: Annotated[str | None, about(LISTENING, "Host to bind, in place of `bind`")] = None
-    port: Annotated[Port | None, about(LISTENING, "Port to bind, in place of `bind`")] = None
-    http2: Annotated[
-        bool, about(LISTENING, "Serve HTTP/2 too: by ALPN, or to clients that begin with it")
-    ] = False
+    host: Annotated[str | None, LISTENING, "Host to bind, in place of `bind`"] = None
+    port: Annotated[Port | None, "Port to bind, in place of `bind`"] = None
+    http2: Annotated[bool, "Serve HTTP/2 too: by ALPN, or to clients that begin with it"] = False
 
-    certfile: Annotated[str | None, about(TLS, "Certificate chain", "--ssl-certfile")] = None
-    keyfile: Annotated[str | None, about(TLS, "Private key", "--ssl-keyfile")] = None
-    keyfile_password: Annotated[
-        str | None, about(TLS, "The key's password", "--ssl-keyfile-password")
-    ] = None
+    certfile: Annotated[str | None, TLS, "Certificate chain", "--ssl-certfile"] = None
+    keyfile: Annotated[str | None, "Private key", "--ssl-keyfile"] = None
+    keyfile_password: Annotated[str | None, "The key's password", "--ssl-keyfile-password"] = None
     ca_certs: Annotated[
-        str | None,
-        about(TLS, "Authorities of clients' certificates, and of the chain", "--ssl-ca-certs"),
+        str | None, "Authorities of clients' certificates, and of the chain", "--ssl-ca-certs"
     ] = None
     cert_reqs: Annotated[
         Literal["none", "optional", "required"],
-        about(TLS, "Whether clients show a certificate; or 0, 1 or 2", "--ssl-cert-reqs"),
+        "Whether clients show a certificate; or 0, 1 or 2",
+        "--ssl-cert-reqs",
     ] = "none"
-    ciphers: Annotated[
-        str | None, about(TLS, "OpenSSL's list of ciphers for TLS 1.2", "--ssl-ciphers")
-    ] = None
+    ciphers: Annotated[str | None, "OpenSSL's list of ciphers for TLS 1.2", "--ssl-ciphers"] = None
 
-    root_path: Annotated[UrlPath, about(PROXIES, "URL prefix that a proxy has stripped")] = ""
-    proxy_headers: Annotated[bool, about(PROXIES, "Believe the headers of trusted proxies")] = True
+    root_path: Annotated[UrlPath, PROXIES, "URL prefix that a proxy has stripped"] = ""
+    proxy_headers: Annotated[bool, "Believe the headers of trusted proxies"] = True
     forwarded_allow_ips: Annotated[
-        tuple[str, ...], about(PROXIES, "Trusted proxies: addresses, networks, `unix` or `*`")
+        tuple[str, ...], "Trusted proxies: addresses, networks, `unix` or `*`"
     ] = ("127.0.0.1", "::1", "unix")
     forwarded_for: Annotated[
-        bool, about(PROXIES, "Take the client's address from a trusted proxy's X-Forwarded-For")
+        bool, "Take the client's address from a trusted proxy's X-Forwarded-For"
     ] = True
     proxy_protocol: Annotated[
         Literal["off", "auto", "v1", "v2"],
-        about(PROXIES, "Take the client's address from a PROXY header; the bare flag is `auto`"),
+        "Take the client's address from a PROXY header; the bare flag is `auto`",
     ] = "off"
     proxy_allow_from: Annotated[
-        tuple[str, ...], about(PROXIES, "Who may send that header: addresses, networks or `*`")
+        tuple[str, ...], "Who may send that header: addresses, networks or `*`"
     ] = ("127.0.0.1", "::1")
     secure_scheme_headers: Annotated[
-        tuple[Header, ...],
-        about(PROXIES, "Name:value by which a proxy tells a WSGI app of HTTPS; may be repeated"),
+        tuple[Header, ...], "Name:value by which a proxy tells a WSGI app of HTTPS; may be repeated"
     ] = ("X-Forwarded-Proto:https", "X-Forwarded-Protocol:ssl", "X-Forwarded-Ssl:on")
     forwarder_headers: Annotated[
-        tuple[str, ...],
-        about(PROXIES, "Names with an underscore that a proxy may send to a WSGI app, or `*`"),
+        tuple[str, ...], "Names with an underscore that a proxy may send to a WSGI app, or `*`"
     ] = ("SCRIPT_NAME", "PATH_INFO")
     header_map: Annotated[
         Literal["drop", "refuse", "dangerous"],
-        about(PROXIES, "What becomes of other such names; `dangerous` lets them through"),
+        "What becomes of other such names; `dangerous` lets them through",
     ] = "drop"
 
-    workers: Annotated[
-        Count | None, about(WORKERS, "Web workers; one per usable CPU if unset", "-w")
-    ] = None
-    threads: Annotated[Count, about(WORKERS, "Request threads in each WSGI worker")] = 1
-    worker_connections: Annotated[
-        Number, about(WORKERS, "Requests that a gevent worker runs at once")
-    ] = 1000
-    interface: Annotated[Literal["auto", "asgi", "wsgi"], about(WORKERS, "The app's protocol")] = (
-        "auto"
+    workers: Annotated[Count | None, WORKERS, "Web workers; one per usable CPU if unset", "-w"] = (
+        None
     )
+    threads: Annotated[Count, "Request threads in each WSGI worker"] = 1
+    worker_connections: Annotated[Number, "Requests that a gevent worker runs at once"] = 1000
+    interface: Annotated[Literal["auto", "asgi", "wsgi"], "The app's protocol"] = "auto"
     engine: Annotated[
         Literal["auto", "uvicorn", "gunicorn", "gevent", "gevent-websocket"],
-        about(WORKERS, "HTTP server to embed; `auto` is uvicorn for ASGI and gunicorn for WSGI"),
+        "HTTP server to embed; `auto` is uvicorn for ASGI and gunicorn for WSGI",
     ] = "auto"
-    lifespan: Annotated[
-        Literal["auto", "on", "off"], about(WORKERS, "ASGI lifespan events", "--asgi-lifespan")
-    ] = "auto"
+    lifespan: Annotated[Literal["auto", "on", "off"], "ASGI lifespan events", "--asgi-lifespan"] = (
+        "auto"
+    )
     loop: Annotated[
         str,
-        about(
-            WORKERS,
-            "ASGI event loop: `asyncio`, `uvloop` or another of uvicorn's; `auto` is uvloop",
-            "--asgi-loop",
-        ),
+        "ASGI event loop: `asyncio`, `uvloop` or another of uvicorn's; `auto` is uvloop",
+        "--asgi-loop",
     ] = "auto"
     preload: Annotated[
         Literal["auto", "always", "never"],
-        about(WORKERS, "Import the app once and fork the workers from it; `auto` is `never`"),
+        "Import the app once and fork the workers from it; `auto` is `never`",
     ] = "auto"
     timeout: Annotated[
-        Seconds,
-        about(WORKERS, "Replace a worker that makes no progress for this long; 0 never does", "-t"),
+        Seconds, "Replace a worker that makes no progress for this long; 0 never does", "-t"
     ] = 30
     graceful_timeout: Annotated[
-        Seconds,
-        about(
-            WORKERS, "Time for running requests in a drain or a stop", "--timeout-graceful-shutdown"
-        ),
+        Seconds, "Time for running requests in a drain or a stop", "--timeout-graceful-shutdown"
     ] = 30
     keep_alive: Annotated[
         Seconds,
-        about(
-            WORKERS,
-            "Close a connection that is idle for this long; 0 closes it after each answer",
-            "--timeout-keep-alive",
-        ),
+        "Close a connection that is idle for this long; 0 closes it after each answer",
+        "--timeout-keep-alive",
     ] = 75
     max_requests: Annotated[
-        Number,
-        about(
-            WORKERS, "Recycle a worker after this many requests; 0 is off", "--limit-max-requests"
-        ),
+        Number, "Recycle a worker after this many requests; 0 is off", "--limit-max-requests"
     ] = 0
     max_requests_jitter: Annotated[
         Number,
-        about(
-            WORKERS,
-            "Raise each worker's `max_requests` by a random number up to this",
-            "--limit-max-requests-jitter",
-        ),
+        "Raise each worker's `max_requests` by a random number up to this",
+        "--limit-max-requests-jitter",
     ] = 0
-    max_memory: Annotated[
-        Size, about(WORKERS, "Recycle a worker above this private memory; 0 is off")
-    ] = 0
-    max_age: Annotated[Seconds, about(WORKERS, "Recycle a worker at this age; 0 is off")] = 0
+    max_memory: Annotated[Size, "Recycle a worker above this private memory; 0 is off"] = 0
+    max_age: Annotated[Seconds, "Recycle a worker at this age; 0 is off"] = 0
     stop_delay: Annotated[
-        Seconds,
-        about(
-            WORKERS,
-            "Serve on for this long after SIGTERM, with /ready failing",
-            "--timeout-lame-duck",
-        ),
+        Seconds, "Serve on for this long after SIGTERM, with /ready failing", "--timeout-lame-duck"
     ] = 0
 
-    max_body: Annotated[
-        Size, about(REQUESTS, "Answer a larger request body with 413; 0 is no limit")
-    ] = 16 * GB
+    max_body: Annotated[Size, REQUESTS, "Answer a larger request body with 413; 0 is no limit"] = (
+        16 * GB
+    )
     stream_uploads: Annotated[
-        bool, about(REQUESTS, "Call a WSGI app at once, and let it read the body as it arrives")
+        bool, "Call a WSGI app at once, and let it read the body as it arrives"
     ] = False
     worker_tmp_dir: Annotated[
-        str | None, about(REQUESTS, "Where temporary files go if no usual place can be written")
+        str | None, "Where temporary files go if no usual place can be written"
     ] = None
     max_queue_wait: Annotated[
-        Seconds, about(REQUESTS, "Answer a request that has waited this long with 503; 0 is off")
+        Seconds, "Answer a request that has waited this long with 503; 0 is off"
     ] = 0
     limit_concurrency: Annotated[
-        Number, about(REQUESTS, "Answer 503 beyond this many requests in a worker; 0 is off")
+        Number, "Answer 503 beyond this many requests in a worker; 0 is off"
     ] = 0
     limit_request_line: Annotated[
-        Number | None,
-        about(REQUESTS, "Bytes in a request line; 0 is no limit; the engine's own if unset"),
+        Number | None, "Bytes in a request line; 0 is no limit; the engine's own if unset"
     ] = None
     limit_request_fields: Annotated[
-        Number | None, about(REQUESTS, "Headers in a request; the engine's own if unset")
+        Number | None, "Headers in a request; the engine's own if unset"
     ] = None
     limit_request_field_size: Annotated[
         Number | None,
-        about(
-            REQUESTS,
-            "Bytes in a header; 0 is no limit; the engine's own if unset",
-            "--limit-request-field_size",
-        ),
+        "Bytes in a header; 0 is no limit; the engine's own if unset",
+        "--limit-request-field_size",
     ] = None
-    ws_max_size: Annotated[
-        Size, about(REQUESTS, "Largest WebSocket message", "--websocket-max-message-size")
-    ] = 16 * MB
-    ws_ping_interval: Annotated[
-        Seconds, about(REQUESTS, "Ping each WebSocket this often; 0 is off")
-    ] = 20
-    ws_ping_timeout: Annotated[
-        Seconds, about(REQUESTS, "Wait for the answer to a ping; 0 is no limit")
-    ] = 20
-    ws_per_message_deflate: Annotated[bool, about(REQUESTS, "Compress WebSocket messages")] = True
-    sendfile: Annotated[bool, about(REQUESTS, "Send a WSGI app's files by sendfile(2)")] = True
-    server_header: Annotated[bool, about(REQUESTS, "Send a Server header")] = True
-    date_header: Annotated[bool, about(REQUESTS, "Send a Date header")] = True
-    header: Annotated[
-        tuple[Header, ...], about(REQUESTS, "Name:value to add to every answer; may be repeated")
-    ] = ()
+    ws_max_size: Annotated[Size, "Largest WebSocket message", "--websocket-max-message-size"] = (
+        16 * MB
+    )
+    ws_ping_interval: Annotated[Seconds, "Ping each WebSocket this often; 0 is off"] = 20
+    ws_ping_timeout: Annotated[Seconds, "Wait for the answer to a ping; 0 is no limit"] = 20
+    ws_per_message_deflate: Annotated[bool, "Compress WebSocket messages"] = True
+    sendfile: Annotated[bool, "Send a WSGI app's files by sendfile(2)"] = True
+    server_header: Annotated[bool, "Send a Server header"] = True
+    date_header: Annotated[bool, "Send a Date header"] = True
+    header: Annotated[tuple[Header, ...], "Name:value to add to every answer; may be repeated"] = ()
 
     ready_timeout: Annotated[
-        Seconds, about(ROLLOUTS, "Time for an import, and for a worker's startup; 0 chooses it")
+        Seconds, ROLLOUTS, "Time for an import, and for a worker's startup; 0 chooses it"
     ] = 0
-    stop_first: Annotated[
-        bool, about(ROLLOUTS, "Stop each web worker before its successor starts")
-    ] = False
-    release_timeout: Annotated[Deadline, about(ROLLOUTS, "Time for the `before_release` hooks")] = (
-        600
-    )
-    health_path: Annotated[
-        UrlPath, about(ROLLOUTS, "A new worker must answer GET of this with 2xx")
-    ] = ""
-    health_host: Annotated[str, about(ROLLOUTS, "Host header of the health check")] = "localhost"
+    stop_first: Annotated[bool, "Stop each web worker before its successor starts"] = False
+    release_timeout: Annotated[Deadline, "Time for the `before_release` hooks"] = 600
+    health_path: Annotated[UrlPath, "A new worker must answer GET of this with 2xx"] = ""
+    health_host: Annotated[str, "Host header of the health check"] = "localhost"
     warm_up: Annotated[
-        tuple[UrlPath, ...],
-        about(ROLLOUTS, "A new worker answers GET of this first; may be repeated"),
+        tuple[UrlPath, ...], "A new worker answers GET of this first; may be repeated"
     ] = ()
     keep_previous: Annotated[
-        Seconds, about(ROLLOUTS, "Keep the last release's template for this long, for a rollback")
+        Seconds, "Keep the last release's template for this long, for a rollback"
     ] = 0
-    pause: Annotated[Seconds, about(ROLLOUTS, "Wait between the slots of a rollout")] = 0
-    canary: Annotated[
-        Seconds, about(ROLLOUTS, "Watch the first new worker's 5xx rate for this long")
-    ] = 0
+    pause: Annotated[Seconds, "Wait between the slots of a rollout"] = 0
+    canary: Annotated[Seconds, "Watch the first new worker's 5xx rate for this long"] = 0
 
     config: Annotated[
         str | None,
-        about(
-            ENVIRONMENT,
-            "Settings file, in TOML or gunicorn's Python; `rollcluster.toml` if it exists",
-            "-c",
-        ),
+        ENVIRONMENT,
+        "Settings file, in TOML or gunicorn's Python; `rollcluster.toml` if it exists",
+        "-c",
     ] = None
     profile: Annotated[
-        Literal["development", "production"],
-        about(ENVIRONMENT, "The settings file's table to apply"),
+        Literal["development", "production"], "The settings file's table to apply"
     ] = "development"
-    env_file: Annotated[
-        str | None, about(ENVIRONMENT, "File of environment variables for the app")
-    ] = None
+    env_file: Annotated[str | None, "File of environment variables for the app"] = None
     raw_env: Annotated[
-        tuple[Assignment, ...],
-        about(ENVIRONMENT, "NAME=value to set for the app; may be repeated", "-e", "--env"),
+        tuple[Assignment, ...], "NAME=value to set for the app; may be repeated", "-e", "--env"
     ] = ()
     pythonpath: Annotated[
-        tuple[str, ...],
-        about(ENVIRONMENT, "Import from this directory first; may be repeated", "--app-dir"),
+        tuple[str, ...], "Import from this directory first; may be repeated", "--app-dir"
     ] = ()
 
     control_path: Annotated[
-        Route,
-        about(CONTROL, "Where the app's port serves reloads; `off` removes the routes"),
+        Route, CONTROL, "Where the app's port serves reloads; `off` removes the routes"
     ] = "/reload"
-    token: Annotated[
-        Token | None, about(CONTROL, "Bearer token for control; generated if unset")
-    ] = None
+    token: Annotated[Token | None, "Bearer token for control; generated if unset"] = None
 
-    log_level: Annotated[Level, about(LOGS, "Least level to log")] = "info"
-    access_log: Annotated[bool, about(LOGS, "Log every request")] = False
+    log_level: Annotated[Level, LOGS, "Least level to log"] = "info"
+    access_log: Annotated[bool, "Log every request"] = False
     access_log_format: Annotated[
-        str | None,
-        about(LOGS, "The access line, in gunicorn's notation", "--access-logformat"),
+        str | None, "The access line, in gunicorn's notation", "--access-logformat"
     ] = None
     log_config: Annotated[
-        str | None,
-        about(LOGS, "JSON, YAML or INI file that sets up the app's loggers", "--log-config-json"),
+        str | None, "JSON, YAML or INI file that sets up the app's loggers", "--log-config-json"
     ] = None
 
-    cache_max_size: Annotated[Size, about(CACHE, "Total size of the cache")] = 512 * MB
-    cache_timeout: Annotated[
-        Deadline, about(CACHE, "Longest wait of a cache call for the master")
-    ] = 5
+    cache_max_size: Annotated[Size, CACHE, "Total size of the cache"] = 512 * MB
+    cache_timeout: Annotated[Deadline, "Longest wait of a cache call for the master"] = 5
 
-    weight: Annotated[Weight, about(FLEET, "This host's share of the hash ring")] = 1
-    advertise: Annotated[str | None, about(FLEET, "Host name by which others reach this app")] = (
-        None
-    )
+    weight: Annotated[Weight, FLEET, "This host's share of the hash ring"] = 1
+    advertise: Annotated[str | None, "Host name by which others reach this app"] = None
     cluster_lease: Annotated[
-        Term, about(FLEET, "Term of the singleton's lease; must outlast a hub's failover")
+        Term, "Term of the singleton's lease; must outlast a hub's failover"
     ] = 15
 
-    services: Annotated[dict[ServiceName, Service], about(TABLES, "Task services, by name")] = (
-        field(default_factory=dict)
+    services: Annotated[dict[ServiceName, Service], TABLES, "Task services, by name"] = field(
+        default_factory=dict
     )
-    conf: Annotated[dict[str, Any], about(TABLES, "The app's own keys: `rollcluster.conf`")] = (
-        field(default_factory=dict)
+    conf: Annotated[dict[str, Any], "The app's own keys: `rollcluster.conf`"] = field(
+        default_factory=dict
     )
 
     @property

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 import msgspec
 
 from rollcluster.errors import ConfigError
-from rollcluster.settings import FixedSettings, Service, Settings, Size
+from rollcluster.settings import SECTIONS, FixedSettings, Service, Settings, Size
 
 Layer = dict[str, Any]  # the settings that one source gives
 
@@ -107,17 +107,22 @@ class Field(NamedTuple):
 
 @functools.cache
 def fields(definition: type[msgspec.Struct] = Settings) -> dict[str, Field]:
-    found = {}
+    found, section = {}, ""
     for info in msgspec.structs.fields(definition):
-        kind, *metas = get_args(info.type)
-        *limits, about = metas
+        kind, *notes = get_args(info.type)
+        limits = [note for note in notes if isinstance(note, msgspec.Meta)]
+        texts = [note for note in notes if isinstance(note, str)]
+        if texts[0] in SECTIONS:
+            section = texts.pop(0)
+        description, *aliases = texts
         found[info.name] = Field(
             name=info.name,
             type=Annotated[kind, *limits] if limits else kind,
             default=None if info.default is msgspec.NODEFAULT else info.default,
-            description=about.description,
+            section=section,
+            description=description,
+            aliases=tuple(aliases),
             fixed=info.name in FixedSettings.__struct_fields__,
-            **about.extra,
         )
     return found
 
