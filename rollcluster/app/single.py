@@ -9,11 +9,10 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import NoReturn
 
 from rollcluster import hooks
-from rollcluster.app.context import Role, context
+from rollcluster.app.context import context
 from rollcluster.app.loader import Application
 from rollcluster.common import process
 from rollcluster.config.configuration import Configuration
@@ -26,7 +25,6 @@ from rollcluster.peers.active import peers
 from rollcluster.runner.single import SingleWorker
 from rollcluster.settings import Settings
 from rollcluster.tasks.definitions import Tasks
-from rollcluster.wire.messages import WEB
 
 log = logging.getLogger("rollcluster")
 
@@ -74,9 +72,7 @@ def _serve(app: Application, settings: Settings) -> NoReturn:
         raise ConfigError("there is nothing to run; give an app, a function or a singleton")
 
     hooks.releasing.run()
-    context.role, context.pool = Role.WORKER, WEB
-    with ExitStack() as cleanup:
-        SingleWorker(app, settings, cleanup).run()
+    SingleWorker(settings).run(app)
 
 
 def _configure(given: Layer) -> Settings:

@@ -103,5 +103,7 @@ def _end_first_run() -> None:
     if multiprocessing := sys.modules.get("multiprocessing"):
         for child in multiprocessing.active_children():
             child.terminate()
+    # Python has no public way to do this short of exiting, which would wait for the app's threads
+    # and give up the pid. multiprocessing calls it too.
     atexit._run_exitfuncs()
     process.flush_output()

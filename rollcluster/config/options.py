@@ -155,7 +155,8 @@ RULES: dict[str, Rule] = {
     "--timeout-worker-healthcheck": Ignored("workers are not pinged; see --timeout"),
 }
 
-_RENAMED = {
+# gunicorn's names for settings of ours.
+RENAMED = {
     "accesslog": "access_logfile",
     "errorlog": "log_file",
     "loglevel": "log_level",
@@ -246,8 +247,8 @@ def _field_named(name: str, source: str) -> Field:
 
 def _advice_on_name(name: str) -> str | None:
     """For a peer's name that is given as a keyword, or in the TOML file."""
-    if name in _RENAMED:
-        return f"here it is called {_RENAMED[name]}"
+    if name in RENAMED:
+        return f"here it is called {RENAMED[name]}"
     match RULES.get("--" + name.replace("_", "-"), RULES.get(name)):
         case None:
             return None

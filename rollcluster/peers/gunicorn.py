@@ -20,7 +20,7 @@ from gunicorn.config import KNOWN_SETTINGS, Config
 from gunicorn.glogging import Logger
 
 from rollcluster.config.files import Files
-from rollcluster.config.options import Option, Reading, read_options
+from rollcluster.config.options import RENAMED, Option, Reading, read_options
 from rollcluster.errors import ConfigError
 from rollcluster.settings import Settings
 
@@ -34,22 +34,11 @@ _UVICORN_WORKER = re.compile(
     r"uvicorn(\.workers|_worker(\.workers|\._workers)?)\.Uvicorn(H11)?Worker"
 )
 # gunicorn's names for the settings that hooks and loggers read, which any source may have given.
-_SHOWN_TO_HOOKS = {
-    "bind": "bind",
-    "workers": "workers",
-    "threads": "threads",
-    "timeout": "timeout",
-    "graceful_timeout": "graceful_timeout",
-    "max_requests": "max_requests",
-    "loglevel": "log_level",
-    "errorlog": "log_file",
-    "accesslog": "access_logfile",
-    "access_log_format": "access_log_format",
-    "capture_output": "capture_output",
-    "certfile": "certfile",
-    "keyfile": "keyfile",
-    "ca_certs": "ca_certs",
-}
+_SHOWN_TO_HOOKS = (
+    *("bind", "workers", "threads", "timeout", "graceful_timeout", "max_requests"),
+    *("loglevel", "errorlog", "accesslog", "access_log_format", "capture_output"),
+    *("certfile", "keyfile", "ca_certs"),
+)
 
 
 def flags() -> dict[str, bool]:
@@ -207,12 +196,12 @@ class GunicornApplication(WSGIApplication):  # type: ignore[misc]
             os.environ["SERVER_SOFTWARE"] = SERVER_SOFTWARE
         if self.cfg.spew:
             debug.spew()
-        for theirs, ours in _SHOWN_TO_HOOKS.items():
-            value = getattr(settings, ours)
+        for name in _SHOWN_TO_HOOKS:
+            value = getattr(settings, RENAMED.get(name, name))
             if isinstance(value, tuple | float):
                 value = list(value) if isinstance(value, tuple) else round(value)
             if value is not None:
-                self.cfg.set(theirs, value)
+                self.cfg.set(name, value)
         if settings.access_log and not settings.access_logfile:
             self.cfg.set("accesslog", "-")
 

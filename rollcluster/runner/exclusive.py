@@ -6,6 +6,7 @@ import socket
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from rollcluster.common.descriptors import borrowed_socket, open_fds
@@ -19,28 +20,32 @@ _KERNELS_PORTS = Path("/proc/sys/net/ipv4/ip_local_port_range")
 class Holdings:
     def __init__(self) -> None:
         """Call this straight after the fork: what is inherited is shared, and so not exclusive."""
-        self._held: dict[int, str] = {}
-        self._ignored = set(_describe_all(open_fds()).items())
+        self._held: set[tuple[int, str]] = set()
+        self._ignored = _describe_all(open_fds())
 
     def ignore(self, fds: Iterable[int]) -> None:
-        self._ignored.update(_describe_all(fds).items())
+        self._ignored |= _describe_all(fds)
 
     def at_startup(self) -> tuple[str, ...]:
-        self._held = dict(_describe_all(open_fds()).items() - self._ignored)
-        return tuple(sorted(set(self._held.values())))
+        self._held = _describe_all(open_fds()) - self._ignored
+        return self.names()
 
-    def still_held(self) -> tuple[str, ...]:
+    def has_let_go(self) -> bool:
         """A lock that was let go since the startup was only a passing one, like SQLite's."""
-        self._held = dict(_describe_all(self._held).items() & self._held.items())
-        return tuple(sorted(set(self._held.values())))
+        gone = self._held - _describe_all(fd for fd, _ in self._held)
+        self._held -= gone
+        return bool(gone)
+
+    def names(self) -> tuple[str, ...]:
+        return tuple(sorted({name for _, name in self._held}))
 
 
-def _describe_all(fds: Iterable[int]) -> dict[int, str]:
-    found = {}
+def _describe_all(fds: Iterable[int]) -> set[tuple[int, str]]:
+    found = set()
     for fd in fds:
         with suppress(OSError):  # another thread has just closed it
-            if what := _port(fd) if stat.S_ISSOCK(os.fstat(fd).st_mode) else _lock(fd):
-                found[fd] = what
+            if name := _port(fd) if stat.S_ISSOCK(os.fstat(fd).st_mode) else _lock(fd):
+                found.add((fd, name))
     return found
 
 
@@ -53,17 +58,11 @@ def _lock(fd: int) -> str | None:
 
 def _port(fd: int) -> str | None:
     with borrowed_socket(fd) as sock:
-        family, kind, listens, is_shared = (
-            sock.getsockopt(socket.SOL_SOCKET, name)
-            for name in (
-                socket.SO_DOMAIN,
-                socket.SO_TYPE,
-                socket.SO_ACCEPTCONN,
-                socket.SO_REUSEPORT,
-            )
-        )
-        is_server = listens or kind == socket.SOCK_DGRAM
-        if family not in (socket.AF_INET, socket.AF_INET6) or is_shared or not is_server:
+        option = partial(sock.getsockopt, socket.SOL_SOCKET)
+        family, kind = option(socket.SO_DOMAIN), option(socket.SO_TYPE)
+        is_server = option(socket.SO_ACCEPTCONN) or kind == socket.SOCK_DGRAM
+        is_inet = family in (socket.AF_INET, socket.AF_INET6)
+        if not (is_inet and is_server) or option(socket.SO_REUSEPORT):
             return None
     # With SOCK_NONBLOCK, Python leaves the descriptor's flags alone.
     with socket.socket(family, kind | socket.SOCK_NONBLOCK, fileno=os.dup(fd)) as sock:

@@ -22,10 +22,11 @@ _UNWIND_WAIT = 1.0
 class Lifecycle(ABC):
     """The main thread runs the engine, and a second thread tells the engine what to do."""
 
-    def __init__(self, engine: Engine, activity: ActivityWriter, settings: Settings) -> None:
-        self._engine = engine
-        self._activity = activity
-        self._settings = settings
+    _engine: Engine
+    _activity: ActivityWriter
+    _settings: Settings
+
+    def __init__(self) -> None:
         self._deadline = math.inf  # the end of the grace period
         self._announcer: native.Thread | None = None  # runs the `on_drain` hooks
         self._failure: BaseException | None = None  # on the second thread
@@ -34,23 +35,25 @@ class Lifecycle(ABC):
         self._serving = native.Lock()  # held until the main thread is back from the engine
         self._leaving = native.Lock()
 
-    def run(self) -> NoReturn:
-        self._engine.start()
+    def _live(self, engine: Engine) -> NoReturn:
+        self._engine = engine
+        engine.start()
         context.has_started = True
         logs.route(self._settings)
         self._take_signals()
         signal.signal(process.INTERRUPT_SIGNAL, self._cut)
-        cache.start_listeners(self._engine.loop)
+        cache.start_listeners(engine.loop)
         self._serving.acquire()
         director = native.Thread(self._direct_and_stop)
         try:
-            self._serve()
+            engine.serve()
         except SystemExit:
             if not self._is_cut:
                 raise
         finally:
             self._has_served = True
             self._serving.release()
+            self._on_served()
         self._shut_down()
         director.join()  # a thread that holds on to the app would keep Python from finalizing it
         ending.leave(0, self._deadline)
@@ -63,8 +66,8 @@ class Lifecycle(ABC):
     def _direct(self) -> None:
         """On the second thread: have the engine accept, and return once it has drained."""
 
-    def _serve(self) -> None:
-        self._engine.serve()
+    def _on_served(self) -> None:  # noqa: B027
+        """On the main thread, as soon as it is back from the engine."""
 
     def _begin_drain(self, grace: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + grace)
@@ -77,11 +80,11 @@ class Lifecycle(ABC):
         self._activity.publish()
         return status
 
+    def _has_drained(self, status: StatusReport) -> bool:
+        return self._is_announced() and not status.connections and not self._engine.running()
+
     def _is_announced(self) -> bool:
         return self._announcer is not None and not self._announcer.is_alive()
-
-    def _is_idle(self, status: StatusReport) -> bool:
-        return not status.connections and not self._engine.running()
 
     def _finish(self) -> None:
         """Run the app's shutdown."""

@@ -55,7 +55,8 @@ class MovingConnections:
     def take_back_overdue(self) -> None:
         """If the master is slow to answer, serve those that wait their turn to be offered."""
         if time.monotonic() > self._answer_due:
-            self._take_back()
+            while self._waiting:
+                self.engine.adopt(self._waiting.popleft(), pinned=True)
 
     def adopt(self, offer: Offer, fds: Sequence[int]) -> None:
         # The kernel gives out the lowest free numbers. Leave the last few to the app.
@@ -70,9 +71,4 @@ class MovingConnections:
     def give_up(self) -> None:
         """The master is gone. What we offered may have a new owner; the rest is ours again."""
         close_all(connection.fd for connection in self._offered)
-        self._offered = []
-        self._take_back()
-
-    def _take_back(self) -> None:
-        while self._waiting:
-            self.engine.adopt(self._waiting.popleft(), pinned=True)
+        self._offered, self._answer_due = [], -math.inf

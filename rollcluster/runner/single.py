@@ -11,12 +11,13 @@ import threading
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import NoReturn
 
 import msgspec
 from a2wsgi import WSGIMiddleware
 
 from rollcluster import hooks
-from rollcluster.app.context import context
+from rollcluster.app.context import Role, context
 from rollcluster.app.loader import Application, interface_of
 from rollcluster.common import listening, native, process
 from rollcluster.common.activity import ActivityWriter
@@ -27,6 +28,7 @@ from rollcluster.runner.factory import build_app
 from rollcluster.runner.function import NOTICE, FunctionEngine, can_hear_of_drain
 from rollcluster.runner.lifecycle import Lifecycle
 from rollcluster.settings import Settings
+from rollcluster.wire.messages import WEB
 
 log = logging.getLogger("rollcluster")
 
@@ -35,26 +37,34 @@ _RESTART_PAUSE = 1.0
 
 
 class SingleWorker(Lifecycle):
-    def __init__(self, app: Application, settings: Settings, cleanup: ExitStack) -> None:
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+        self._activity = ActivityWriter()
         self._terminations = 0
         self._urls: list[str] = []
-        activity = ActivityWriter()
+
+    def run(self, app: Application) -> NoReturn:
+        context.role, context.pool = Role.WORKER, WEB
         if not app.serves_http:
-            super().__init__(FunctionEngine(app.function or (lambda: None)), activity, settings)
-            return
+            self._live(FunctionEngine(app.function or (lambda: None)))
+        with ExitStack() as cleanup:
+            self._live(self._make_http_engine(app, cleanup))
+
+    def _make_http_engine(self, app: Application, cleanup: ExitStack) -> HttpEngine:
+        settings = self._settings
         sockets = [listening.listen_for_app(each, settings, cleanup) for each in settings.bind]
         self._urls = [listening.url(each, bool(settings.certfile)) for each in sockets]
         process.drop_privileges(settings.user, settings.group)
-        built = build_app(app, settings)
         setup = EngineSetup(
-            app=built,
+            app=build_app(app, settings),
             settings=msgspec.structs.replace(settings, control_path="off", max_queue_wait=0),
             listeners=[each.detach() for each in sockets],
-            activity=activity,
+            activity=self._activity,
             on_release=lambda connection: os.close(connection.fd),
         )
-        kind = WsgiOnUvicorn if interface_of(built, settings) == "wsgi" else UvicornEngine
-        super().__init__(kind(setup), activity, settings)
+        is_wsgi = interface_of(setup.app, settings) == "wsgi"
+        return WsgiOnUvicorn(setup) if is_wsgi else UvicornEngine(setup)
 
     def _take_signals(self) -> None:
         signals.take_termination(self._terminate)
@@ -87,8 +97,9 @@ class SingleWorker(Lifecycle):
                 self._engine.close_idle()
             if time.monotonic() > notice_ends and not can_hear_of_drain():
                 singletons = []
-            has_drained = self._is_idle(self._tick()) and self._is_announced()
-            if has_drained and not any(thread.is_alive() for thread in singletons):
+            if self._has_drained(self._tick()) and not any(
+                thread.is_alive() for thread in singletons
+            ):
                 return
             native.sleep(_TICK)
         self._deadline = time.monotonic()

@@ -41,26 +41,34 @@ from rollcluster.wire.channel import close_all
 log = logging.getLogger("rollcluster")
 
 TICK = 0.25
-QUIET_TICK = 0.5  # when nothing has changed
-QUICK_TICK = 0.02
+QUICK_TICK = 0.02  # in a drain
 STREAM_NOTICE = 1.0  # for streams and idle clients, when a successor waits for this worker's exit
 
 
-class Spare:
-    """A process that the template has forked, until it has a slot."""
-
-    def __init__(self, channel_fd: int, cluster: str, gunicorn_hooks: GunicornHooks | None) -> None:
+class SupervisedWorker(Lifecycle):
+    def __init__(self, channel_fd: int, cluster: str, gunicorn: GunicornHooks | None) -> None:
         """Call this straight after the fork."""
+        super().__init__()
         self.channel = BufferedChannel(native.Socket(fileno=channel_fd), wire.to_worker)
-        self.cluster = cluster
-        self.gunicorn_hooks = gunicorn_hooks
-        self.holdings = Holdings()
-        self.preloaded: dict[str, str] = {}  # modules that are in the template's memory
+        self.preloaded: dict[str, str] = {}  # the app's modules that the template has in memory
+        self._cluster = cluster
+        self._gunicorn = gunicorn
+        self._holdings = Holdings()
+        self._wake_event = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._moving = MovingConnections(self.channel, self._wake)
+        self._interface: wire.Interface | None = None
+        self._orphaned = False
+        self._terminated = False
+        self._asked_for_successor = False
+        self._stopping = False
+        self._streams_end = math.inf
+        self._running_at_drain: set[object] = set()
         context.role, context.channel = Role.IMPORTING, self.channel
         self.channel.send(wire.Started(os.getpid()))  # the master may signal from now on
         process.set_title(cluster, f"importing g{context.generation}")
 
-    def take_slot(self, app: Application, settings: Settings) -> NoReturn:
+    def run(self, app: Application, settings: Settings) -> NoReturn:
+        """Wait for a slot, and do its work."""
         try:
             slot, fds = self.channel.receive()
         except EOFError:
@@ -69,75 +77,63 @@ class Spare:
             ending.leave(0, time.monotonic())
         context.role, context.pool, context.slot = Role.WORKER, slot.pool, slot.index
         role = "worker" if slot.pool == wire.WEB else slot.pool
-        process.set_title(self.cluster, f"{role} {slot.index} g{context.generation}")
+        process.set_title(self._cluster, f"{role} {slot.index} g{context.generation}")
         if slot.pool == wire.BEFORE_RELEASE:
             signals.give_back()
             hooks.releasing.run()
             ending.leave(0, time.monotonic() + settings.graceful_timeout)
-        cache.enter_worker()
-        SupervisedWorker(self, app, settings, slot, fds).run()
 
-
-class SupervisedWorker(Lifecycle):
-    def __init__(
-        self,
-        spare: Spare,
-        app: Application,
-        settings: Settings,
-        slot: wire.Assign,
-        fds: Sequence[int],
-    ) -> None:
         activity_file, queue, listeners = fds[0], fds[1:4], fds[4:]
-        activity = ActivityWriter(activity_file)
-        spare.holdings.ignore(listeners)
-        self._spare = spare
-        self._channel = spare.channel
-        self._request_limit = slot.request_limit
-        self._wake_event = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._moving = MovingConnections(self._channel, self._wake)
-        self._interface: wire.Interface | None = None
-        self._holds: tuple[str, ...] = ()
-        self._orphaned = False
-        self._terminated = False
-        self._asked_for_successor = False
-        self._stopping = False
-        self._streams_end = math.inf
-        self._running_at_drain: set[object] = set()
-
-        gunicorn = spare.gunicorn_hooks
-        if not (engine := _engine_without_http(spare.cluster, slot.pool, app, settings)):
-            built = build_app(gunicorn.choose(app) if gunicorn else app, settings)
-            if gunicorn:
-                built = gunicorn.on_built(built, activity)
-            self._interface = interface_of(built, settings)
-            setup = EngineSetup(
-                app=built,
-                settings=settings,
-                listeners=listeners,
-                activity=activity,
-                on_release=self._moving.collect,
-                queue=queue,
-            )
-            engine = self._moving.engine = engine_for(self._interface, settings)(setup)
-            context.after_fork(partial(_close_listeners, engine))
-        super().__init__(engine, activity, settings)
-        on_abort = gunicorn.on_abort if gunicorn else lambda: None
+        self._settings, self._request_limit = settings, slot.request_limit
+        self._activity = ActivityWriter(activity_file)
+        self._holdings.ignore(listeners)
+        cache.enter_worker()
+        engine = self._make_engine(slot.pool, app) or self._make_http_engine(app, listeners, queue)
+        on_abort = self._gunicorn.on_abort if self._gunicorn else lambda: None
         self._watchdog = Watchdog(
-            engine, activity, settings.timeout, self._ask_for_successor, on_abort
+            engine, self._activity, settings.timeout, self._ask_for_successor, on_abort
         )
+        self._live(engine)
+
+    def _make_engine(self, pool: str, app: Application) -> Engine | None:
+        """Unless it is to serve HTTP."""
+        if pool.startswith(wire.SINGLETON):
+            singleton = hooks.singletons[pool.removeprefix(wire.SINGLETON)]
+            lock = os.path.join(discovery.make_home(), f"{self._cluster}.{pool}.lock")
+            return FunctionEngine(singleton, lock, lease=pool if self._settings.cluster else None)
+        if pool.startswith(wire.SERVICE):
+            return TaskEngine(pool.removeprefix(wire.SERVICE), self._settings)
+        return FunctionEngine(app.function) if app.function else None
+
+    def _make_http_engine(
+        self, app: Application, listeners: Sequence[int], queue: Sequence[int]
+    ) -> HttpEngine:
+        if self._gunicorn:
+            built = self._gunicorn.build(app, self._settings, self._activity)
+        else:
+            built = build_app(app, self._settings)
+        self._interface = interface_of(built, self._settings)
+        setup = EngineSetup(
+            app=built,
+            settings=self._settings,
+            listeners=listeners,
+            activity=self._activity,
+            on_release=self._moving.collect,
+            queue=queue,
+        )
+        engine = self._moving.engine = engine_for(self._interface, self._settings)(setup)
+        context.after_fork(partial(_close_listeners, engine))
+        return engine
 
     def _take_signals(self) -> None:
         signals.take_over(self._terminate)
 
-    def _serve(self) -> None:
-        try:
-            super()._serve()
-        finally:
-            self._watchdog.stop()
-
     def _direct(self) -> None:
         self._get_ready()
         self._follow_orders()
+
+    def _on_served(self) -> None:
+        self._watchdog.stop()
 
     def _finish(self) -> None:
         self._activity.publish()
@@ -151,15 +147,14 @@ class SupervisedWorker(Lifecycle):
             if limit := self._request_limit:
                 self._engine.limit_requests(limit, lambda: self._tell(wire.LimitReached()))
         self._watchdog.start()
-        self._holds = self._spare.holdings.at_startup()
-        sources = dict(own_modules().items() - self._spare.preloaded.items())
-        self._tell(wire.Ready(self._interface, self._holds, sources))
+        sources = dict(own_modules().items() - self.preloaded.items())
+        self._tell(wire.Ready(self._interface, self._holdings.at_startup(), sources))
 
     def _follow_orders(self) -> None:
         poller = native.poll()
-        for fd in self._channel.fileno(), self._wake_event:
+        for fd in self.channel.fileno(), self._wake_event:
             poller.register(fd, select.POLLIN)
-        next_tick, last = 0.0, wire.StatusReport()
+        next_tick = 0.0
         while True:
             poller.poll(max(next_tick - time.monotonic(), 0) * 1000)
             with suppress(BlockingIOError):
@@ -169,12 +164,11 @@ class SupervisedWorker(Lifecycle):
                     self._read_orders()
                     self._moving.offer()
             except (EOFError, ConnectionError):
-                poller.unregister(self._channel)
+                poller.unregister(self.channel)
                 self._orphaned = True
+                self._moving.give_up()
                 log.warning("the master is gone, so worker %d stops", os.getpid())
                 self._obey(wire.Stop(self._settings.graceful_timeout), ())
-            if self._orphaned:
-                self._moving.give_up()
             self._moving.take_back_overdue()
             if self._terminated:
                 self._ask_for_successor("it was sent a signal to end")
@@ -185,12 +179,12 @@ class SupervisedWorker(Lifecycle):
                 status = self._report_status(now)
                 if self._announcer and self._is_done(status, now):
                     return
-                next_tick, last = now + (QUIET_TICK if status == last else TICK), status
+                next_tick = now + TICK
 
     def _read_orders(self) -> None:
-        while self._channel.fill():
-            while self._channel.inbox:
-                self._obey(*self._channel.pop())
+        while self.channel.fill():
+            while order := self.channel.take():
+                self._obey(*order)
 
     def _obey(self, order: Message, fds: Sequence[int]) -> None:
         engine = self._engine
@@ -215,7 +209,7 @@ class SupervisedWorker(Lifecycle):
                 self._tell(wire.Waiting(describe_waiting(engine)))
             case wire.Shed(count) if isinstance(engine, HttpEngine):
                 engine.shed(count)
-            case wire.Offer():
+            case wire.Offer() if isinstance(engine, HttpEngine):
                 self._moving.adopt(order, fds)
             case wire.Taken():
                 self._moving.finish_offer(order)
@@ -225,9 +219,8 @@ class SupervisedWorker(Lifecycle):
         if now > self._deadline and self._may_linger(now):
             status = msgspec.structs.replace(status, lingering=True)
         self._tell(msgspec.structs.replace(status, failures=self._activity.take_failures()))
-        if self._holds and (holds := self._spare.holdings.still_held()) != self._holds:
-            self._holds = holds
-            self._tell(wire.Holding(holds))
+        if self._holdings.has_let_go():
+            self._tell(wire.Holding(self._holdings.names()))
         return status
 
     def _may_linger(self, now: float) -> bool:
@@ -254,7 +247,7 @@ class SupervisedWorker(Lifecycle):
             running = self._activity.running()
             if all(each.is_stream for each in running) and status.connections <= len(running):
                 return True
-        return self._is_idle(status)
+        return self._has_drained(status)
 
     def _ask_for_successor(self, reason: str) -> None:
         if not self._asked_for_successor:
@@ -263,7 +256,7 @@ class SupervisedWorker(Lifecycle):
 
     def _tell(self, report: Message) -> None:
         with suppress(OSError):  # reading tells us soon enough that the master is gone
-            self._channel.send(report)
+            self.channel.send(report)
 
     def _terminate(self) -> None:
         self._terminated = True
@@ -276,15 +269,3 @@ class SupervisedWorker(Lifecycle):
 def _close_listeners(engine: HttpEngine) -> None:
     """In a child that the app forks, which may outlast this worker."""
     close_all(listener.detach() for listener in engine.listeners if listener.fileno() >= 0)
-
-
-def _engine_without_http(
-    cluster: str, pool: str, app: Application, settings: Settings
-) -> Engine | None:
-    if pool.startswith(wire.SINGLETON):
-        singleton = hooks.singletons[pool.removeprefix(wire.SINGLETON)]
-        lock = os.path.join(discovery.make_home(), f"{cluster}.{pool}.lock")
-        return FunctionEngine(singleton, lock, lease=pool if settings.cluster else None)
-    if pool.startswith(wire.SERVICE):
-        return TaskEngine(pool.removeprefix(wire.SERVICE), settings)
-    return FunctionEngine(app.function) if app.function else None

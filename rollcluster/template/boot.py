@@ -37,7 +37,7 @@ from rollcluster.logs import handler as logs
 from rollcluster.peers.active import peers
 from rollcluster.runner import ending, signals
 from rollcluster.runner.sources import drop_stale_bytecode, import_from_kept, own_modules
-from rollcluster.runner.supervised import Spare
+from rollcluster.runner.supervised import SupervisedWorker
 from rollcluster.settings import Settings
 from rollcluster.tasks import client as tasks
 from rollcluster.tasks.definitions import Tasks
@@ -46,7 +46,7 @@ from rollcluster.template.forking import fork_on_request
 from rollcluster.template.gunicorn_hooks import GunicornHooks
 from rollcluster.wire import template
 from rollcluster.wire.channel import Channel
-from rollcluster.wire.messages import SERVICE, SINGLETON, WEB, Interface
+from rollcluster.wire.messages import SERVICE, SINGLETON, WEB
 
 # An import mostly builds objects that stay, so collecting less often makes it a fifth quicker.
 IMPORT_GC_THRESHOLD = 20_011  # not a round number, which an app might choose too
@@ -67,7 +67,7 @@ def main() -> None:
 class Boot:
     """One process, on its way from template to worker."""
 
-    _spare: Spare  # after the fork
+    _worker: SupervisedWorker  # after the fork
 
     def __init__(self, channel: Channel, order: template.Configure) -> None:
         self._channel = channel  # the template's
@@ -117,7 +117,10 @@ class Boot:
             import_from_kept(kept := order.kept)
         else:
             if launch.serves_http:
-                engines.preload(None, self._likely_interface(settings), settings)
+                # A wrong guess costs little if it is WSGI, whose engine is small.
+                guess = order.likely_interface or "wsgi"
+                likely = guess if settings.interface == "auto" else settings.interface
+                engines.preload(None, likely, settings)
             kept = self._fork(None)
             engines.patch(settings)
         self._gc_threshold = gc.get_threshold()[0]
@@ -129,12 +132,6 @@ class Boot:
         load = partial(from_target, launch.target, is_factory=launch.kind == "factory")
         # uvicorn's workers import an app inside their event loop, and some apps rely on that.
         self._work(call_in_loop(load, settings) if self._is_in_loop else load(), settings)
-
-    def _likely_interface(self, settings: Settings) -> Interface:
-        """A wrong guess costs little if it is WSGI, whose engine is small."""
-        if settings.interface != "auto":
-            return settings.interface
-        return self._order.likely_interface or "wsgi"
 
     def _attach(self) -> None:
         address = self._order.address
@@ -149,8 +146,8 @@ class Boot:
             if self._is_preloading:
                 self._share_import(report)
             else:
-                self._spare.channel.send(report)
-            self._spare.take_slot(app, settings)
+                self._worker.channel.send(report)
+            self._worker.run(app, settings)
 
     def _finish_import(self, app: Application, settings: Settings) -> template.Imported:
         if not context.has_master:
@@ -184,7 +181,7 @@ class Boot:
         tasks.disconnect()
         report.warnings.extend(preloading.warnings(self._channel.fileno()))
         self._fork(report)
-        self._spare.preloaded = report.sources
+        self._worker.preloaded = report.sources
         preloading.reseed()
         warm_frameworks()
 
@@ -206,7 +203,7 @@ class Boot:
         faulthandler.register(process.STACK_SIGNAL, crash_file, chain=True)
         faulthandler.register(process.DUMP_SIGNAL, crash_file)
         context.generation, self._is_in_loop = order.generation, order.in_loop
-        self._spare = Spare(channel_fd, cluster, self._hooks)
+        self._worker = SupervisedWorker(channel_fd, cluster, self._hooks)
         import_from_kept(order.kept)
         if self._hooks:
             self._hooks.enter_worker()

@@ -13,6 +13,8 @@ from rollcluster.app.loader import Application
 from rollcluster.common.activity import ActivityWriter
 from rollcluster.common.process import QUIT_HOOK_SIGNAL
 from rollcluster.peers.active import peers
+from rollcluster.runner.factory import build_app
+from rollcluster.settings import Settings
 from rollcluster.wire import template as wire
 
 _HOSTED = ("on_starting", "when_ready", "on_exit", "child_exit", "nworkers_changed")
@@ -125,10 +127,21 @@ class GunicornHooks:
 
     def obey(self, order: wire.HookOrder) -> None:
         """A hook that fails is logged, as the workers go on without it."""
+        server = self._server
         try:
-            self._obey(order)
+            match order:
+                case wire.WorkerBegan(pid, age):
+                    server.WORKERS.setdefault(pid, HookWorker(server, age, pid))
+                case wire.WorkerEnded(pid, is_host):
+                    worker = server.WORKERS.pop(pid, None)
+                    if is_host:
+                        self._cfg.child_exit(server, worker or HookWorker(server, 0, pid))
+                case wire.Census():
+                    self._take_census(order)
+                case wire.Exit():
+                    self._cfg.on_exit(server)
         except Exception:
-            self._server.log.exception("Exception in a server hook")
+            server.log.exception("Exception in a server hook")
 
     def before_fork(self, age: int) -> None:
         self._server.worker_age = age
@@ -140,20 +153,6 @@ class GunicornHooks:
         if worker and pid:
             worker.pid = pid
             self._server.WORKERS[pid] = worker
-
-    def _obey(self, order: wire.HookOrder) -> None:
-        server = self._server
-        match order:
-            case wire.WorkerBegan(pid, age):
-                server.WORKERS.setdefault(pid, HookWorker(server, age, pid))
-            case wire.WorkerEnded(pid, is_host):
-                worker = server.WORKERS.pop(pid, None)
-                if is_host:
-                    self._cfg.child_exit(server, worker or HookWorker(server, 0, pid))
-            case wire.Census():
-                self._take_census(order)
-            case wire.Exit():
-                self._cfg.on_exit(server)
 
     def _take_census(self, census: wire.Census) -> None:
         server = self._server
@@ -181,16 +180,13 @@ class GunicornHooks:
             signal.signal(number, self._on_quit)
         self._cfg.post_fork(self._server, self._worker)
 
-    def choose(self, app: Application) -> Application:
-        """A hook may have loaded the app through gunicorn already, or have wrapped it."""
-        loaded = self._server.app.callable
-        return app if loaded is None else Application(app=loaded)
-
-    def on_built(self, built: Any, activity: ActivityWriter) -> Any:
-        """Returns the app to serve."""
-        assert self._worker
+    def build(self, app: Application, settings: Settings, activity: ActivityWriter) -> Any:
+        """The app to serve. A hook may have loaded it through gunicorn already, or may wrap it."""
         worker = self._worker
-        worker.wsgi = worker.app.callable = built
+        assert worker
+        if worker.app.callable is None:
+            worker.app.callable = build_app(app, settings)
+        worker.wsgi = worker.app.callable
         worker.activity = activity
         self._cfg.post_worker_init(worker)
         worker.booted = True

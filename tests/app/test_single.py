@@ -1,6 +1,7 @@
 """Off Linux. No Mac runs these tests, so they hide what only Linux has."""
 
 import signal
+import socket
 import sys
 from contextlib import suppress
 
@@ -113,6 +114,33 @@ def test_start_calls_a_function_and_its_imports_see_the_env_file(mac):
     assert until(lambda: mac.notes("working")) == ["red"]
     program.signal(signal.SIGINT)
     assert (program.wait(), mac.notes("life")) == (0, LIFE)
+
+
+def test_a_stop_waits_for_a_request_but_not_for_idle_clients_nor_a_second_signal(mac, background):
+    mac.deploy(1, HOOKS)
+    program = mac.spawn(COMMAND, "run", "probe:asgi", "--graceful-timeout=100")
+    program.wait_for_log("listening on")
+    address = "127.0.0.1", int(mac.env["ROLLCLUSTER_PORT"])
+    with Connection(*address) as idle, Connection(*address) as busy:
+        idle.get()
+        running = background(busy.get, "/sleep?s=100")
+        until(lambda: mac.notes("sleeping"))
+        program.signal(signal.SIGINT)
+        assert idle.sock.recv(1) == b""
+        assert until(lambda: mac.notes("clock ended"))
+        assert not running.done()
+        program.signal(signal.SIGINT)
+        assert (program.wait(), mac.notes("life")) == (0, LIFE)
+
+
+def test_a_taken_port_gets_one_line_from_a_script(mac):
+    mac.deploy()
+    mac.write("main.py", "import probe, rollcluster; rollcluster.start(probe.create_wsgi)")
+    with socket.create_server(("127.0.0.1", int(mac.env["ROLLCLUSTER_PORT"]))):
+        result = mac.execute(sys.executable, "main.py")
+    assert result.returncode == 2
+    assert "already in use" in result.stderr
+    assert "Traceback" not in result.stderr
 
 
 def test_reload_starts_the_process_again_even_after_a_broken_edit(mac):
