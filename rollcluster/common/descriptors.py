@@ -26,6 +26,14 @@ def memory_file(name: str) -> int:
     return fd
 
 
+def socket_pair() -> tuple[int, int]:
+    """Two connected stream sockets, lifted. `socket.socketpair` would give gevent's if patched."""
+    ends = (ctypes.c_int * 2)()
+    if _libc.socketpair(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_CLOEXEC, 0, ends) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return lift(ends[0]), lift(ends[1])
+
+
 def open_shared_queue() -> list[int]:
     """What web workers share to pass requests on: a socket pair, and a file for one timestamp."""
     ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)

@@ -49,7 +49,6 @@ class WsgiEngine(TurnTaker):
         self.capacity = settings.threads  # the requests that it runs at once
         self._backlog: StopQueue | None = None
         self._stopped = native.Event()
-        self._next_idle_sweep = 0.0
 
     def serve(self) -> None:
         helpers = [
@@ -166,8 +165,7 @@ class WsgiEngine(TurnTaker):
         self._cuts.flush()
         if self._closing:
             self.close_idle()
-        elif now > self._next_idle_sweep:
-            self._next_idle_sweep = now + min(self.settings.keep_alive or 1, 1)
+        else:
             self._close_idle(lambda each: each.idle_deadline < now)
         while descriptors.are_spent() and self._transfers.free_descriptors():
             pass
