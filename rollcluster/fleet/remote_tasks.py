@@ -5,13 +5,14 @@ import statistics
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 
 from rollcluster.fleet.bus import Bus
 from rollcluster.tasks.faults import timed_out
-from rollcluster.tasks.server.broker import Broker
-from rollcluster.tasks.server.dispatch import Batch, Dispatcher, Executor, Job
+from rollcluster.tasks.server.broker import Broker, TaskCaller
+from rollcluster.tasks.server.dispatch import Batch, Executor
 from rollcluster.tasks.server.estimates import Index
 from rollcluster.wire import hosts as wire
 from rollcluster.wire.fleet import Node
@@ -23,10 +24,9 @@ class RemoteRun:
     """Work that another host is doing for us."""
 
     host: str
-    dispatcher: Dispatcher
     batch: Batch
+    left: int  # pieces
     parts: list[Part] = field(default_factory=list)
-    left: int = 0
 
 
 class RemoteTasks:
@@ -36,9 +36,8 @@ class RemoteTasks:
         self._ids = itertools.count(1)
         self._executors: dict[tuple[str, int, str], Executor] = {}  # by host, epoch and service
         self._runs: dict[int, RemoteRun] = {}
-        self._guests: dict[tuple[str, int], Job] = {}
-        bus.handle(self._take_job, Submit)
-        bus.handle(self._cancel_job, Cancel)
+        self._guests: dict[str, TaskCaller] = {}  # by host
+        bus.handle(self._hear_guest, Submit, Cancel)
         bus.handle(self._hear_answer, Part, Fault)
 
     def offers(self) -> dict[str, wire.ServiceOffer]:
@@ -75,8 +74,8 @@ class RemoteTasks:
         for key, offer in offers.items():
             if offer.workers or key in self._executors:
                 self._update_executor(key, hosts[key[0]].node, offer)
-        for guest in [guest for guest in self._guests if guest[0] not in hosts]:
-            broker.cancel(self._guests.pop(guest))
+        for host in self._guests.keys() - hosts.keys():
+            self._guests.pop(host).hang_up()
         for dispatcher in list(broker.dispatchers.values()):
             broker.pump(dispatcher)
 
@@ -97,7 +96,7 @@ class RemoteTasks:
         def start(batch: Batch) -> None:
             work = batch.work(next(self._ids))
             work.deadline -= time.monotonic()  # hosts share no clock
-            self._runs[work.id] = RemoteRun(id, dispatcher, batch, left=len(batch.span))
+            self._runs[work.id] = RemoteRun(id, batch, left=len(batch.span))
             self._bus.send(id, work)
 
         if key not in self._executors:
@@ -114,10 +113,9 @@ class RemoteTasks:
         dispatcher.learn_tasks(offer.tasks)
 
     def _hear_answer(self, _: str, answer: Part | Fault) -> None:
-        remote = self._runs.get(answer.id)
-        if remote is None:
+        if (remote := self._runs.get(answer.id)) is None:
             return
-        batch, dispatcher = remote.batch, remote.dispatcher
+        batch, dispatcher = remote.batch, self._broker.dispatchers[remote.batch.job.service]
         if isinstance(answer, Part):
             remote.parts.append(answer)
             remote.left -= answer.stop - answer.start
@@ -130,16 +128,9 @@ class RemoteTasks:
             dispatcher.finish(batch, remote.parts, time.monotonic() - batch.began)
         self._broker.pump(dispatcher)
 
-    def _take_job(self, host: str, work: Submit) -> None:
-        def reply(answer: Part | Fault) -> None:
-            self._bus.send(host, answer)
-            if job.is_over:
-                self._guests.pop((host, work.id), None)
-
-        work.deadline += time.monotonic()
-        job = self._guests[host, work.id] = Job(work, reply, host="")
-        self._broker.submit(job)
-
-    def _cancel_job(self, host: str, cancel: Cancel) -> None:
-        if job := self._guests.pop((host, cancel.id), None):
-            self._broker.cancel(job)
+    def _hear_guest(self, host: str, message: Submit | Cancel) -> None:
+        if host not in self._guests:
+            self._guests[host] = TaskCaller(self._broker, partial(self._bus.send, host), host="")
+        if isinstance(message, Submit):
+            message.deadline += time.monotonic()
+        self._guests[host].hear(message)

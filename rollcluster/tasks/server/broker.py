@@ -31,19 +31,35 @@ _HOST_RETURNS_WITHIN = 10.0  # from its restart
 Declared = Mapping[str, tuple[Service, int]]  # with the number of workers that each should have
 
 
-class _Caller:
-    """A process's connection, on which it makes any number of calls."""
+class TaskCaller:
+    """A process's connection, or another host. It makes any number of calls."""
 
-    def __init__(self, peer: Peer) -> None:
-        self.peer = peer
+    def __init__(
+        self, broker: "Broker", send: Callable[[Message], None], host: str | None = None
+    ) -> None:
         self.jobs: dict[int, Job] = {}
+        self._broker = broker
+        self._send = send
+        self._host = host  # where its calls must run
 
     def new_job(self, work: wire.Submit) -> Job:
-        self.jobs[work.id] = Job(work, self._reply)
+        self.jobs[work.id] = Job(work, self._reply, self._host)
         return self.jobs[work.id]
 
+    def hear(self, message: Message, _fds: Sequence[int] = ()) -> None:
+        if isinstance(message, wire.Submit):
+            self._broker.submit(self.new_job(message))
+        elif isinstance(message, wire.Describe):
+            self._send(self._broker.codec_of(message.service))
+        elif isinstance(message, wire.Cancel) and message.id in self.jobs:
+            self._broker.cancel(self.jobs.pop(message.id))
+
+    def hang_up(self) -> None:
+        for job in self.jobs.values():
+            self._broker.cancel(job)
+
     def _reply(self, answer: wire.Part | wire.Fault) -> None:
-        self.peer.send(answer)
+        self._send(answer)
         if (job := self.jobs.get(answer.id)) and job.is_over:
             del self.jobs[answer.id]
 
@@ -56,7 +72,7 @@ class Broker:
         self.dispatchers: defaultdict[str, Dispatcher] = defaultdict(Dispatcher)
         self.remote_codecs: dict[str, wire.Described] = {}
         self.is_leaving = False  # for a restart: no call is to go between hosts
-        self._callers: set[_Caller] = set()
+        self._callers: dict[Peer, TaskCaller] = {}
         self._workers: dict[Executor, tuple[Peer, wire.Serve, int]] = {}
         self._patient_until = 0.0
         self._nodes = nodes  # this host's own first
@@ -140,7 +156,7 @@ class Broker:
 
     def hand_over(self) -> RunningTasks:
         """This changes nothing."""
-        callers = list(self._callers)
+        callers = list(self._callers.values())
         owners = {job: index for index, each in enumerate(callers) for job in each.jobs.values()}
         waiting = [job for dispatcher in self.dispatchers.values() for job in dispatcher.queue]
         running = [batch.job for executor in self._workers for batch in executor.batches]
@@ -158,7 +174,7 @@ class Broker:
                 )
             )
         return RunningTasks(
-            callers=tuple(caller.peer.hand_over() for caller in callers),
+            callers=tuple(peer.hand_over() for peer in self._callers),
             workers=tuple(workers),
             jobs=tuple(
                 RunningJob(
@@ -204,7 +220,7 @@ class Broker:
 
     def _outside_work(self) -> tuple[list[Job], list[Batch]]:
         """What waits, and what runs."""
-        own = {job for caller in self._callers for job in caller.jobs.values()}
+        own = {job for caller in self._callers.values() for job in caller.jobs.values()}
         dispatchers = self.dispatchers.values()
         batches = [batch for each in dispatchers for e in each.executors for batch in e.batches]
         return (
@@ -213,25 +229,11 @@ class Broker:
         )
 
     def _attend_caller(self, peer: Peer, first: Message, _pid: int) -> None:
-        self._add_caller(peer)
-        peer.on_message(first, ())
+        self._add_caller(peer).hear(first)
 
-    def _add_caller(self, peer: Peer) -> _Caller:
-        def hear(message: Message, _: Sequence[int]) -> None:
-            if isinstance(message, wire.Submit):
-                self.submit(caller.new_job(message))
-            elif isinstance(message, wire.Describe):
-                peer.send(self._describe(message.service))
-            elif isinstance(message, wire.Cancel) and message.id in caller.jobs:
-                self.cancel(caller.jobs.pop(message.id))
-
-        def hang_up() -> None:
-            self._callers.remove(caller)
-            for job in caller.jobs.values():
-                self.cancel(job)
-
-        self._callers.add(caller := _Caller(peer))
-        peer.take_over(wire.from_caller, hear, hang_up)
+    def _add_caller(self, peer: Peer) -> TaskCaller:
+        caller = self._callers[peer] = TaskCaller(self, peer.send)
+        peer.take_over(wire.from_caller, caller.hear, lambda: self._callers.pop(peer).hang_up())
         return caller
 
     def _attend_worker(self, peer: Peer, serve: wire.Serve, pid: int) -> Executor:
@@ -294,7 +296,7 @@ class Broker:
         for callback in self._watchers:
             callback()
 
-    def _describe(self, name: str) -> wire.Described | wire.Fault:
+    def codec_of(self, name: str) -> wire.Described | wire.Fault:
         if declared := self.declared().get(name):
             return wire.Described(declared[0].encoder, declared[0].decoder)
         return self.remote_codecs.get(name) or self._unknown(name)

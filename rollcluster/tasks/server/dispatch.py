@@ -76,11 +76,6 @@ class Executor:
         """Its workers that are free. A batch takes one for each piece."""
         return self.width - sum(len(batch.span) for batch in self.batches)
 
-    def update(self, width: int, tasks: Mapping[str, Spec], performance: Index) -> None:
-        """Follow what another host offers, and take work."""
-        self.width, self.tasks, self.performance = width, tasks, performance
-        self.is_open = True
-
     def rank(self) -> tuple[str, int]:
         return self.host, self.number
 
