@@ -80,17 +80,14 @@ def are_spent() -> bool:
 
 def open_socket(fd: int) -> socket.socket:
     """Take over a descriptor that is already non-blocking."""
-    if not hasattr(socket, "SO_DOMAIN"):  # off Linux
-        return socket.socket(fileno=fd)
-    with borrowed_socket(fd) as sock:
-        family = sock.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN)
-    return _wrap(fd, family)
+    # With this flag, which only Linux has, Python leaves the descriptor's own flags alone.
+    return native.Socket(type=socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0), fileno=fd)
 
 
 @contextmanager
 def borrowed_socket(fd: int) -> Iterator[socket.socket]:
     """For asking questions. It stays open."""
-    sock = _wrap(fd, socket.AF_UNIX)
+    sock = open_socket(fd)
     try:
         yield sock
     finally:
@@ -100,8 +97,3 @@ def borrowed_socket(fd: int) -> Iterator[socket.socket]:
 def _limit() -> int:
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return soft
-
-
-def _wrap(fd: int, family: int) -> socket.socket:
-    # With this flag Python leaves the descriptor's own flags alone, whatever the default timeout.
-    return native.Socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=fd)

@@ -136,7 +136,6 @@ class EngineSetup:
     listeners: Sequence[int]  # the engine owns them from here on
     activity: ActivityWriter
     on_release: Callable[[IdleConnection], None]  # takes a connection for another worker
-    loop: asyncio.AbstractEventLoop | None = None  # if the app's factory has run in one
     queue: Sequence[int] = ()  # from `open_shared_queue`, and the engine's from here on
 
 

@@ -27,7 +27,7 @@ class LoopEngine(HttpEngine):
 
     def __init__(self, setup: EngineSetup) -> None:
         super().__init__(setup)
-        self.loop = setup.loop or choose_loop(self.settings)
+        self.loop = choose_loop(self.settings)
         # Each request begins with a copy of what the import and the factory have set.
         self.context = contextvars.copy_context()
         self.lifespan = Lifespan(self.app, self.settings.lifespan)

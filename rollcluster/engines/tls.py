@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import ssl
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,19 +57,15 @@ class Tls:
         self._context = self._build(self._texts)
         self._built_with = ssl.SSLContext
         self._next_check = 0.0
-        self._checking = threading.Lock()
 
     @property
     def context(self) -> ssl.SSLContext:
         """For a new connection."""
         if self._built_with is not ssl.SSLContext:  # gevent has patched since
             self._context, self._built_with = self._build(self._texts), ssl.SSLContext
-        if time.monotonic() > self._next_check and self._checking.acquire(blocking=False):
-            try:
-                self._renew()
-            finally:
-                self._next_check = time.monotonic() + CHECK_EVERY
-                self._checking.release()
+        if time.monotonic() > self._next_check:
+            self._next_check = time.monotonic() + CHECK_EVERY
+            self._renew()
         return self._context
 
     def describe(self, session: ssl.SSLObject) -> dict[str, Any]:

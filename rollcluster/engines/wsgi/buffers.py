@@ -164,9 +164,9 @@ class OutputBuffer:
     def flush(self, sink: Sink, most: int) -> int:
         """Send until the sink is full or about `most` has gone, and return how much has."""
         total = 0
-        while self._parts and total < most:
+        while self._parts:
             part = self._parts[0]
-            if part.unsent:
+            if part.unsent and total < most:
                 sent = part.send(sink, most)
                 total += sent
                 self.unsent -= sent

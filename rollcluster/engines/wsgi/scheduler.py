@@ -140,7 +140,7 @@ class Scheduler:
         now = monotonic()
         with self._lock:
             oldest = self._queue[0].arrival if self._queue else math.inf
-            since = min(self._shared.last_free, oldest)  # ours may be unable to move to a free one
+            since = min(self._shared.last_free.value, oldest)  # ours may be unable to move
             if self._polling.locked() or self._starved_until < now < since + STARVED_AFTER:
                 return False
             if not self._queue:
@@ -218,7 +218,7 @@ class Scheduler:
     def tick(self) -> None:
         now = monotonic()
         if self._sources and self._polling.locked() and now > self._polled + _SLEPT:
-            self._shared.last_free = now
+            self._shared.last_free.value = now
 
     def stop(self) -> list[HttpConnection]:
         """Returns those that were still waiting for a thread."""
@@ -245,7 +245,7 @@ class Scheduler:
             wait()
         self._poll(0 if wait else -1)
         if self._polled > began + _SLEPT and self._sources:
-            self._shared.last_free = self._polled
+            self._shared.last_free.value = self._polled
 
     def _next_turn(self) -> HttpConnection:
         self._taken = now = monotonic()

@@ -4,6 +4,7 @@ A worker with no free thread sends the connections that wait into a socket pair,
 worker is free takes the first. They belong to the kernel meanwhile, so a crash loses none of them.
 """
 
+import ctypes
 import math
 import mmap
 import socket
@@ -26,17 +27,9 @@ class SharedQueue:
         """With no descriptors, it is this worker's alone."""
         inlet, outlet, clock = fds or open_shared_queue()
         self._inlet, self._outlet = open_socket(inlet), open_socket(outlet)
-        self._clock = memoryview(mmap.mmap(clock, 8)).cast("d")
+        # When any worker last had a thread with nothing to do.
+        self.last_free = ctypes.c_double.from_buffer(mmap.mmap(clock, 0))
         native.close(clock)
-
-    @property
-    def last_free(self) -> float:
-        """When any worker last had a thread with nothing to do."""
-        return self._clock[0]
-
-    @last_free.setter
-    def last_free(self, now: float) -> None:
-        self._clock[0] = now
 
     def fileno(self) -> int:
         return self._outlet.fileno()
@@ -44,8 +37,6 @@ class SharedQueue:
     def put(self, arrival: float, connection: IdleConnection) -> bool:
         """False if there is no room, as it holds a few hundred. The caller closes its own copy."""
         entry = msgspec.msgpack.encode((arrival, connection))
-        if len(entry) > _LARGEST_ENTRY:
-            return False
         try:
             socket.send_fds(self._inlet, [entry], [connection.fd])
         except OSError:

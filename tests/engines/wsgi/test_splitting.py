@@ -94,3 +94,11 @@ def test_output_arrives_whole_and_in_order_however_it_is_stored(steps):
         assert output.unsent == len(added) - len(sink.taken) <= output.memory + output.disk
     assert sink.taken == added
     assert (output.memory, output.disk) == (0, 0)
+
+
+def test_an_empty_part_is_not_left_behind_by_a_full_turn():
+    output, sink = OutputBuffer(), Sink()
+    sink.room = size = 40_000
+    for data in bytes(size), b"":
+        output.add(MemorySpan(data))
+    assert (output.flush(sink, size), output.memory) == (size, 0)
