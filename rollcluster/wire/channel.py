@@ -181,12 +181,3 @@ class Channel:
         message = self.decoder.decode(self.unread[_HEADER.size : end])
         del self.unread[:end]
         return message, self._fd_sets.popleft() if with_fds and self._fd_sets else ()
-
-    @property
-    def inbox(self) -> bool:
-        self._next = self.take()
-        return self._next is not None
-
-    def pop(self) -> Delivery:
-        assert self._next
-        return self._next

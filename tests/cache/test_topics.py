@@ -33,6 +33,18 @@ def test_a_subscription_hears_its_topic_until_it_is_closed(rollcluster_local, ba
         cache_sync.subscribe(7)
 
 
+def test_a_message_that_comes_just_before_the_close_is_not_lost(rollcluster_local, monkeypatch):
+    messages = cache_sync.subscribe("a")
+
+    def find_nothing_a_moment_too_early(_):
+        monkeypatch.delattr(messages._inbox, "take")
+        cache_sync.publish("a", "last")
+        messages.close()
+
+    monkeypatch.setattr(messages._inbox, "take", find_nothing_a_moment_too_early)
+    assert [message.data for message in messages] == ["last"]
+
+
 def test_a_slow_subscriber_is_told_how_many_it_missed(rollcluster_local, monkeypatch):
     monkeypatch.setattr(topics, "MAX_BACKLOG", 500)
 

@@ -91,11 +91,12 @@ class ClusterLink:
         """It never waits, so that cleanup can call it. Say whether later requests follow it."""
         return self.master is None or self.master.unlock(unlock)
 
-    def watch(self, watcher: Watcher) -> Future[None]:
-        """Once the future is done, the watcher will hear all that follows."""
+    def watch(self, watcher: Watcher) -> Future[None] | None:
+        """The watcher will hear all that follows. If there is a future, wait for that first."""
         self.feed.start()
         self.feed.post(watcher.request)
-        return self.feed.attempt
+        attempt = self.feed.attempt
+        return None if attempt.done() and not attempt.exception() else attempt
 
     def close(self) -> None:
         self.feed.stop()

@@ -65,7 +65,8 @@ class Listener(Watcher):
     def begin(self, begin: wire.Begin) -> None:
         with self._changed:
             if self._owes_reset:
-                self._put(lambda: [Change("resetCommand", self._store, None, None, None)])
+                reset = Change("resetCommand", self._store, id=None, data=None, pid=None)
+                self._put(lambda: [reset])
             if self._wants_existing and not begin.is_empty:
                 self._put(lambda: self._existing(begin.version))
             self._owes_reset = self._is_current = True

@@ -4,7 +4,6 @@ A claim belongs to its process, and not to a connection. So whoever makes one en
 exception interrupts the asking. Ending it twice does no harm.
 """
 
-import math
 import os
 import time
 from collections.abc import Awaitable, Callable
@@ -22,8 +21,7 @@ _LONGEST_WAIT = 1e9
 
 
 def new_claim(name: str, timeout: float | None) -> wire.Lock:
-    is_endless = timeout is None or timeout > _LONGEST_WAIT
-    deadline = None if timeout is None or is_endless else time.monotonic() + timeout
+    deadline = None if timeout is None or timeout > _LONGEST_WAIT else time.monotonic() + timeout
     return wire.Lock(name, os.urandom(12).hex(), deadline)
 
 
@@ -60,9 +58,7 @@ async def awith_lock(claim: wire.Lock, body: Callable[[], Awaitable[T]]) -> T:
 class _BaseLock:
     def __init__(self, id: Id, timeout: Lifetime) -> None:
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        if seconds is not None and not (
-            isinstance(seconds, int | float) and 0 <= seconds <= math.inf
-        ):
+        if seconds is not None and not (isinstance(seconds, int | float) and seconds >= 0):
             raise CacheValueError(
                 f"timeout cannot be {timeout!r}; give seconds from 0, or None to wait without end"
             )
@@ -86,9 +82,9 @@ class _BaseLock:
                 f"{self._name} is not held through this object, so it cannot release it"
             )
         pid, claim = held
-        return (
-            None if pid != os.getpid() or end_claim(claim) else wire.Unlock(claim.name, claim.token)
-        )
+        if pid != os.getpid() or end_claim(claim):
+            return None
+        return wire.Unlock(claim.name, claim.token)
 
     def _timed_out(self) -> LockTimeout:
         return LockTimeout(f"another has held {self._name} for {self._timeout:g}s, and still does")

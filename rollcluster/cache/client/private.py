@@ -16,9 +16,6 @@ from rollcluster.cache.locks import Caller, Locks
 from rollcluster.cache.state import CacheChange, CacheState, NotYet
 from rollcluster.wire import cache as wire
 
-_DONE = Future[None]()
-_DONE.set_result(None)
-
 
 class PrivateLink:
     """It has the methods of a `ClusterLink`."""
@@ -65,19 +62,17 @@ class PrivateLink:
 
     async def aask(self, request: wire.Question) -> Any:
         if isinstance(request, wire.Lock):
-            answer = self._ask_locks(request)
-            return answer.result() if answer.done() else await asyncio.wrap_future(answer)
+            return await asyncio.wrap_future(self._ask_locks(request))
         return self.ask(request)
 
     def unlock(self, unlock: wire.Unlock) -> bool:
         self.ask(unlock)
         return True
 
-    def watch(self, watcher: Watcher) -> Future[None]:
+    def watch(self, watcher: Watcher) -> None:
         with self._deciding:
             if not watcher.has_begun:
                 self._begin(watcher.request)
-        return _DONE
 
     def _decide(self, write: wire.Write) -> Any:
         while True:

@@ -71,14 +71,13 @@ class ProcessCache:
     def watch(self, watcher: Watcher) -> None:
         """Once this returns, the watcher will hear all that follows."""
         self.watchers.add(watcher)
-        self.link.watch(watcher).result()
+        if connecting := self.link.watch(watcher):
+            connecting.result()
 
     async def awatch(self, watcher: Watcher) -> None:
         self.watchers.add(watcher)
-        if (watching := self.link.watch(watcher)).done():
-            watching.result()
-        else:
-            await asyncio.wrap_future(watching)
+        if connecting := self.link.watch(watcher):
+            await asyncio.wrap_future(connecting)
 
     def unwatch(self, watcher: Watcher) -> None:
         self.watchers.remove(watcher)
