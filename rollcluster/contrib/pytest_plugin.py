@@ -12,7 +12,6 @@ def rollcluster_local(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     from rollcluster.cache.client import lifecycle
 
     monkeypatch.setattr(context, "_locate", None)
-    context.run_tasks_inline({})
+    monkeypatch.setattr(context, "inline_services", {})  # the settings file declares them
     with lifecycle.isolated():
         yield
-    context.run_tasks_inline(None)

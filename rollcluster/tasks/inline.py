@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from rollcluster.app.context import context
-from rollcluster.config.files import Files
 from rollcluster.config.load import load
 from rollcluster.errors import UnknownTask
 from rollcluster.settings import Service
@@ -17,7 +16,7 @@ from rollcluster.tasks.definitions import Tasks, marked
 def tasks_for(task: str) -> Tasks:
     """A service that `start` declares is not known here, so then go by the imported tasks."""
     name, _, function = task.partition(".")
-    services = context.inline_services or load({}, os.environ, Files())[0].services
+    services = context.inline_services or load({}, os.environ).settings.services
     if service := services.get(name):
         return Tasks(name, service)
     modules = {each.__module__ for each in marked if each.__name__ == function}
