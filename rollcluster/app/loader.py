@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib
 import inspect
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -12,10 +13,23 @@ from typing import Any
 
 from rollcluster.common.signatures import accepts
 from rollcluster.config.fields import suggest
+from rollcluster.engines.eventloop import call_in_loop
 from rollcluster.errors import ConfigError
 from rollcluster.hooks import Function
 from rollcluster.settings import Settings
 from rollcluster.wire.messages import Interface
+
+log = logging.getLogger("rollcluster")
+
+# In the words of asyncio, uvloop, Django and asgiref, which have no common class for these.
+_WANTS_LOOP = ("no running event loop",)
+_WANTS_NO_LOOP = (
+    "cannot be called from a running event loop",
+    "event loop is already running",
+    "while another loop is running",
+    "cannot call this from an async context",
+    "in the same thread as an async event loop",
+)
 
 
 @dataclass(frozen=True)
@@ -25,15 +39,35 @@ class Application:
     app: Any = None
     factory: Callable[[], Any] | None = None
     function: Function | None = None
-    in_loop: bool = False  # uvicorn calls a --factory inside its loop; gunicorn has none yet
+    in_loop: bool = False  # the factory was named as for uvicorn
 
     @property
     def serves_http(self) -> bool:
         return self.app is not None or self.factory is not None
 
-    def build(self) -> Any:
+    def build(self, settings: Settings) -> Any:
+        """uvicorn calls a factory inside the event loop, and gunicorn outside.
+
+        Only the result shows whether the app is ASGI. So we go by how it was named, and try the
+        other way if it fails for that very reason.
+        """
         if self.factory is None:
             return self.app
+        if settings.interface == "wsgi":
+            return self._call_factory()
+        call_inside = functools.partial(call_in_loop, self._call_factory, settings)
+        is_inside = self.in_loop or settings.interface == "asgi"
+        try:
+            return call_inside() if is_inside else self._call_factory()
+        except Exception as error:
+            signs = _WANTS_NO_LOOP if is_inside else _WANTS_LOOP
+            if not any(sign in str(error) for sign in signs):
+                raise
+            log.info("calling the app's factory again, since it raised: %s", error)
+        return self._call_factory() if is_inside else call_inside()
+
+    def _call_factory(self) -> Any:
+        assert self.factory
         app = self.factory()
         if not callable(app):
             raise ConfigError(f"the app factory returned {app!r}; make it return the app")

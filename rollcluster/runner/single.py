@@ -24,7 +24,6 @@ from rollcluster.common.activity import ActivityWriter
 from rollcluster.engines.base import EngineSetup, HttpEngine
 from rollcluster.engines.uvicorn.engine import UvicornEngine
 from rollcluster.runner import signals
-from rollcluster.runner.factory import build_app
 from rollcluster.runner.function import NOTICE, FunctionEngine, can_hear_of_drain
 from rollcluster.runner.lifecycle import Lifecycle
 from rollcluster.settings import Settings
@@ -57,7 +56,7 @@ class SingleWorker(Lifecycle):
         self._urls = [listening.url(each, bool(settings.certfile)) for each in sockets]
         process.drop_privileges(settings.user, settings.group)
         setup = EngineSetup(
-            app=build_app(app, settings),
+            app=app.build(settings),
             settings=msgspec.structs.replace(settings, control_path="off", max_queue_wait=0),
             listeners=[each.detach() for each in sockets],
             activity=self._activity,

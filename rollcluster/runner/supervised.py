@@ -23,7 +23,6 @@ from rollcluster.engines import engine_for
 from rollcluster.engines.base import Engine, EngineSetup, HttpEngine
 from rollcluster.runner import ending, signals
 from rollcluster.runner.exclusive import Holdings
-from rollcluster.runner.factory import build_app
 from rollcluster.runner.function import FunctionEngine
 from rollcluster.runner.hangs import Watchdog, describe_waiting
 from rollcluster.runner.health import prove_fit
@@ -111,7 +110,7 @@ class SupervisedWorker(Lifecycle):
         if self._gunicorn:
             built = self._gunicorn.build(app, self._settings, self._activity)
         else:
-            built = build_app(app, self._settings)
+            built = app.build(self._settings)
         self._interface = interface_of(built, self._settings)
         setup = EngineSetup(
             app=built,

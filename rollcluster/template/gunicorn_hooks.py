@@ -13,7 +13,6 @@ from rollcluster.app.loader import Application
 from rollcluster.common.activity import ActivityWriter
 from rollcluster.common.process import QUIT_HOOK_SIGNAL
 from rollcluster.peers.active import peers
-from rollcluster.runner.factory import build_app
 from rollcluster.settings import Settings
 from rollcluster.wire import template as wire
 
@@ -185,7 +184,7 @@ class GunicornHooks:
         worker = self._worker
         assert worker
         if worker.app.callable is None:
-            worker.app.callable = build_app(app, settings)
+            worker.app.callable = app.build(settings)
         worker.wsgi = worker.app.callable
         worker.activity = activity
         self._cfg.post_worker_init(worker)
