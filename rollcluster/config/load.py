@@ -100,30 +100,25 @@ class Sources:
         files.read_by_root = command.read_by_root
 
     def may_use_peers(self) -> bool:
-        return self._is_command or self._is_gunicorns(self._read_ours([]).settings.get("config"))
+        return self._is_command or self._is_gunicorns(
+            self._read_ours(Reading(), Reading()).settings.get("config")
+        )
 
     def read(self) -> Reading:
         """All that ranks above the TOML file. Of the app's directory, it needs only `env_file`."""
         uvicorn_variables, uvicorn_flags = self._read_uvicorn()
         if "bind" in uvicorn_flags.settings:  # as in uvicorn, a socket wins over a host and a port
             self._flags.settings = without_address(self._flags.settings)
-        ours = self._read_ours([uvicorn_variables, uvicorn_flags])
+        ours = self._read_ours(uvicorn_variables, uvicorn_flags)
         if not (gunicorn := self._read_gunicorn(ours.settings.get("config"))):
-            return _merged([uvicorn_variables, ours])
-        below = [gunicorn.from_file, uvicorn_variables, _announced(gunicorn.from_variable)]
-        if gunicorn.target:
-            below.append(Reading(run={"app": gunicorn.target}))
-        above = []
-        if gunicorn.uvicorn_keywords:
-            from rollcluster.peers.uvicorn import read_worker_class
-
-            above.append(read_worker_class(gunicorn.uvicorn_keywords))
-        return _merged([*below, ours, gunicorn.from_flags, self._flags, *above])
+            return _merged(uvicorn_variables, ours)
+        below = gunicorn.from_file, uvicorn_variables, gunicorn.from_variable, gunicorn.names_app
+        return _merged(*below, ours, gunicorn.from_flags, self._flags, gunicorn.from_worker_class)
 
     def resolve(self) -> Resolved:
         above = self.read()
-        self.reading = reading = _merged([self._read_toml(above.settings), above])
-        merged = _merged([Reading(self._defaults(reading.settings)), reading]).settings
+        self.reading = reading = _merged(self._read_toml(above.settings), above)
+        merged = _merged(Reading(self._defaults(reading.settings)), reading).settings
         self._combine_as_peers(merged, reading.notes)
         if merged.keys() & {"host", "port"}:
             host, port = merged.pop("host", "127.0.0.1"), merged.pop("port", 8000)
@@ -136,26 +131,26 @@ class Sources:
         warnings = [*dict.fromkeys(self._files.warnings), *self._warnings(reading)]
         return Resolved(settings, self._added | from_gunicorn | assigned, reading.notes, warnings)
 
-    def _read_uvicorn(self) -> list[Reading]:
+    def _read_uvicorn(self) -> tuple[Reading, Reading]:
+        """What its variables give, and what its flags give."""
         name, words = self.command.name, self.command.theirs.get("uvicorn")
         is_read = self._is_command and name != "gunicorn"
         theirs = variables.prefixed(self._environ, "UVICORN_") if is_read else {}
         if words is None and not theirs:
-            return [Reading(), Reading()]
+            return Reading(), Reading()
         from rollcluster.peers.uvicorn import read_line
 
-        from_variables, from_flags = read_line(words or [], theirs)
-        return [_announced(from_variables), from_flags]
+        return read_line(words or [], theirs)
 
-    def _read_ours(self, uvicorn: list[Reading]) -> Reading:
-        """Our variables and flags. Some of the variables may be in the environment file."""
+    def _read_ours(self, uvicorn_variables: Reading, uvicorn_flags: Reading) -> Reading:
+        """Our variables, and the flags. Some of the variables may be in the environment file."""
         ours = Reading(variables.ours(self._environ))
-        known = _merged([*uvicorn[:1], ours, *uvicorn[1:], self._flags]).settings
+        known = _merged(uvicorn_variables, ours, uvicorn_flags, self._flags).settings
         if path := (self._read_toml(known).settings | known).get("env_file"):
             strict = self.command.name != "uvicorn"
             self._added = self._files.variables(path, self._environ, strict)
         ours = Reading(variables.ours(self._environ | self._added))
-        return _merged([ours, *uvicorn[1:], self._flags])
+        return _merged(ours, uvicorn_flags, self._flags)
 
     def _read_gunicorn(self, config: str | None) -> "GunicornApplication | None":
         command = self.command
@@ -192,7 +187,7 @@ class Sources:
         tables = {name: _table(document.pop(name, {}), f"[{name}] in {path}") for name in PROFILES}
         common = _table(document, f"in {path}")
         profile = (common | above).get("profile", PROFILES[0])
-        return _merged([Reading(common), Reading(tables[profile])])
+        return _merged(Reading(common), Reading(tables[profile]))
 
     def _defaults(self, given: Layer) -> Layer:
         defaults = dict(DEFAULTS[self.command.name])
@@ -257,14 +252,6 @@ def _working_in(directory: str) -> Iterator[None]:
         os.environ["PWD"] = before
 
 
-def _announced(reading: Reading) -> Reading:
-    """A base image or a platform may have set a peer's variables, unknown to the user."""
-    if not reading.settings:
-        return reading
-    note = f"settings {reading.source}: {', '.join(reading.settings)}"
-    return _merged([reading, Reading(notes=[note])])
-
-
 def _table(values: object, source: str) -> Layer:
     if not isinstance(values, dict):
         raise ConfigError(f"{source} must be a table of settings")
@@ -275,7 +262,7 @@ def _table(values: object, source: str) -> Layer:
     return check(values, source)
 
 
-def _merged(readings: list[Reading]) -> Reading:
+def _merged(*readings: Reading) -> Reading:
     """A later one wins."""
     merged = Reading()
     for reading in readings:

@@ -17,6 +17,10 @@ from rollcluster.settings import NAME_PATTERN
 
 COMMAND = "_command"  # in the layer of a command's flags: see `load.Command`
 
+# Sources that the log names, since a base image or a platform may set them unknown to the user.
+GUNICORNS_VARIABLE = "from GUNICORN_CMD_ARGS"
+UVICORNS_VARIABLES = "from UVICORN_ variables"
+
 # These say how a command starts, so they are not settings.
 RUN_SWITCHES = {
     "--factory": "APP is a function that returns the app",
@@ -42,7 +46,6 @@ class Reading:
     run: dict[str, Any] = field(default_factory=dict)  # "app" and RUN_SWITCHES
     notes: list[str] = field(default_factory=list)
     uvicorn: dict[str, Any] = field(default_factory=dict)  # keywords of uvicorn's Config
-    source: str = ""
 
 
 class Ignored(NamedTuple):
@@ -175,7 +178,7 @@ def fields_by_flag() -> dict[str, Field]:
 
 def read_options(options: Iterable[Option], source: str) -> Reading:
     """Raises ConfigError, naming all that is refused."""
-    reading, refusals = Reading(source=source), []
+    reading, refusals = Reading(), []
     ours: Layer = {}
     translated: Layer = {}
     for option in options:
@@ -198,6 +201,8 @@ def read_options(options: Iterable[Option], source: str) -> Reading:
     if "bind" in translated:  # as in uvicorn, a socket wins over a host and a port
         ours = without_address(ours)
     reading.settings = check(translated | ours, source)
+    if source in (GUNICORNS_VARIABLE, UVICORNS_VARIABLES) and reading.settings:
+        reading.notes.append(f"settings {source}: {', '.join(reading.settings)}")
     return reading
 
 

@@ -20,7 +20,7 @@ from gunicorn.config import KNOWN_SETTINGS, Config
 from gunicorn.glogging import Logger
 
 from rollcluster.config.files import Files
-from rollcluster.config.options import RENAMED, Option, Reading, read_options
+from rollcluster.config.options import GUNICORNS_VARIABLE, RENAMED, Option, Reading, read_options
 from rollcluster.errors import ConfigError
 from rollcluster.settings import Settings
 
@@ -70,7 +70,7 @@ class GunicornConfig(Config):  # type: ignore[misc]
 
 
 class GunicornApplication(WSGIApplication):  # type: ignore[misc]
-    """Loads in the current directory. What each source gave is then in the three readings."""
+    """Loads in the current directory. What each source gave is then in the readings."""
 
     app_uri: str | None
 
@@ -100,7 +100,7 @@ class GunicornApplication(WSGIApplication):  # type: ignore[misc]
         argv, sys.argv = sys.argv, [sys.argv[0], *self.words]
         try:
             Application.load_config(self)  # not WSGIApplication's, since ours may name the app
-            self.uvicorn_keywords = self._read_worker_class()
+            uvicorn_keywords = self._read_worker_class()
         except ConfigError:
             raise
         except Exception as error:
@@ -110,8 +110,14 @@ class GunicornApplication(WSGIApplication):  # type: ignore[misc]
             os.chdir(home)
         self.app_uri = self.app_uri or self.cfg.wsgi_app
         self.from_file = self._reading(self._in_file, f"in {self.location}")
-        self.from_variable = self._reading(_given(self._variable), "from GUNICORN_CMD_ARGS")
+        self.from_variable = self._reading(_given(self._variable), GUNICORNS_VARIABLE)
         self.from_flags = self._reading(_given(typed), "from a flag")
+        self.names_app = Reading(run={"app": target} if (target := self._target()) else {})
+        self.from_worker_class = Reading()
+        if uvicorn_keywords:
+            from rollcluster.peers.uvicorn import read_worker_class
+
+            self.from_worker_class = read_worker_class(uvicorn_keywords)
 
     def chdir(self) -> None:
         """The app's directory is the release's own, wherever a symlink points by now."""
@@ -142,8 +148,7 @@ class GunicornApplication(WSGIApplication):  # type: ignore[misc]
         exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
         return vars(module)
 
-    @property
-    def target(self) -> str | None:
+    def _target(self) -> str | None:
         """The app, as MODULE:APP."""
         if not self._typed.paste:
             return self.app_uri

@@ -13,14 +13,10 @@ from click.core import ParameterSource
 from uvicorn.config import LOGGING_CONFIG
 from uvicorn.logging import AccessFormatter
 
-from rollcluster.config.options import Option, Reading, read_options
+from rollcluster.config.options import UVICORNS_VARIABLES, Option, Reading, read_options
 from rollcluster.errors import ConfigError
 from rollcluster.peers.active import LOGGING_KEYWORDS
 
-_SOURCES = {
-    ParameterSource.ENVIRONMENT: "from UVICORN_ variables",
-    ParameterSource.COMMANDLINE: "from a flag",
-}
 _NOT_FOR_A_WORKER = {  # under gunicorn, these do nothing
     *("host", "port", "uds", "fd", "workers", "timeout_notify"),
     *("reload", "reload_dirs", "reload_includes", "reload_excludes", "reload_delay"),
@@ -68,7 +64,7 @@ def print_own(flag: str) -> None:
     uvicorn.main([flag], prog_name="rollcluster uvicorn")
 
 
-def read_line(words: Sequence[str], variables: Mapping[str, str]) -> list[Reading]:
+def read_line(words: Sequence[str], variables: Mapping[str, str]) -> tuple[Reading, Reading]:
     """What these variables give, and what the flags give. Others are hidden from the parser."""
     others = [name for name in os.environ if name.startswith("UVICORN_") and name not in variables]
     hidden = {name: os.environ.pop(name) for name in others}
@@ -79,11 +75,13 @@ def read_line(words: Sequence[str], variables: Mapping[str, str]) -> list[Readin
         raise ConfigError(f"{problem}; see `rollcluster uvicorn --help`") from None
     finally:
         os.environ.update(hidden)
-    readings = []
-    for origin, source in _SOURCES.items():
+
+    def read(origin: ParameterSource, source: str) -> Reading:
         given = {k: v for k, v in line.params.items() if line.get_parameter_source(k) is origin}
-        readings.append(_read_keywords(given, source))
-    return readings
+        return _read_keywords(given, source)
+
+    from_variables = read(ParameterSource.ENVIRONMENT, UVICORNS_VARIABLES)
+    return from_variables, read(ParameterSource.COMMANDLINE, "from a flag")
 
 
 def read_worker_class(keywords: Mapping[str, Any]) -> Reading:
