@@ -78,7 +78,7 @@ def tick(): note("ticks", f"{{os.getpid()}} {{VERSION}}"); cache_sync.incr("tick
 """
 
 
-def runners(site):
+def tickers(site):
     """Who ticked, in order. One that overlapped with another would appear twice."""
     return [tuple(map(int, run.split())) for run, _ in itertools.groupby(site.notes("ticks"))]
 
@@ -87,24 +87,24 @@ def runners(site):
 def test_a_singleton_never_runs_twice_and_takes_up_each_release(site, job):
     site.deploy(1, SINGLETON.format(JOBS[job]))
     cluster = site.run("wsgi", workers=4)
-    until(lambda: runners(site))
+    until(lambda: tickers(site))
     site.deploy(2, SINGLETON.format(JOBS[job]))
     assert cluster.reload()["seconds"] < 15  # far from the grace period
-    until(lambda: len(runners(site)) == 2)
-    os.kill(runners(site)[-1][0], signal.SIGKILL)
-    until(lambda: len(runners(site)) == 3)
+    until(lambda: len(tickers(site)) == 2)
+    os.kill(tickers(site)[-1][0], signal.SIGKILL)
+    until(lambda: len(tickers(site)) == 3)
     assert cluster.eval("cache_sync.get('ticks')") >= 2
     assert cluster.stop() == 0
-    assert [version for _, version in runners(site)] == [1, 2, 2]
+    assert [version for _, version in tickers(site)] == [1, 2, 2]
 
 
-def test_a_singleton_waits_for_the_runner_of_a_killed_master(site):
+def test_a_singleton_waits_for_the_one_of_a_killed_master(site):
     stubborn = (
         "def job():\n while not noted(str(os.getpid())): worker.draining; tick(); time.sleep(0.02)"
     )
     site.deploy(1, SINGLETON.format(stubborn))
     first = site.run("wsgi", "--name=shop", workers=1)
-    ((orphan, _),) = until(lambda: runners(site))
+    ((orphan, _),) = until(lambda: tickers(site))
     first.signal(signal.SIGKILL)
     first.wait()
     second = site.run("wsgi", "--name=shop", workers=1, wait=False)
@@ -113,8 +113,8 @@ def test_a_singleton_waits_for_the_runner_of_a_killed_master(site):
     until(lambda: len(site.notes("ticks")) > ticks + 20)
     site.note(str(orphan))
     second.wait_until_serving()
-    site.note(str(until(lambda: runners(site)[1:])[0][0]))
-    assert len(runners(site)) == 2
+    site.note(str(until(lambda: tickers(site)[1:])[0][0]))
+    assert len(tickers(site)) == 2
 
 
 def test_start_with_no_web_app_supervises_a_plain_function(site):
