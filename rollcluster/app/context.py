@@ -48,6 +48,11 @@ class Context:
         os.register_at_fork(after_in_child=self._forked)
 
     @property
+    def is_outside(self) -> bool:
+        """A test, a script or a command. It has a master only if it attaches."""
+        return self.generation == 0
+
+    @property
     def has_master(self) -> bool:
         return self._locate is not None
 

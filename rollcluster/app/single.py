@@ -78,7 +78,7 @@ def _serve(app: Application, settings: Settings) -> NoReturn:
 def _configure(given: Layer) -> Settings:
     configuration = Configuration()
     settings = configuration.apply(given)
-    context.run_tasks_inline(settings.services)
+    context.inline_services = settings.services
     log.warning(
         "rollcluster: a cluster needs Linux, so this serves in one process, for development"
     )

@@ -13,7 +13,6 @@ from typing import NoReturn
 import msgspec
 
 from rollcluster import hooks
-from rollcluster.app import steering
 from rollcluster.app.context import Role, context
 from rollcluster.app.loader import Application, interface_of
 from rollcluster.cache.client import lifecycle as cache
@@ -224,16 +223,16 @@ class SupervisedWorker(Lifecycle):
 
     def _may_linger(self, now: float) -> bool:
         """After the grace period, stay only for /reload's caller or clients that cannot move."""
-        if self._stopping or self._streams_end < math.inf:
+        engine = self._engine
+        if self._stopping or self._streams_end < math.inf or not isinstance(engine, HttpEngine):
             return False
-        if steering.waiting:
+        if engine.control.waiting:
             self._deadline = now + TICK  # time to send its answer
             return True
         return (
-            isinstance(self._engine, HttpEngine)
-            and self._engine.tls is not None
+            engine.tls is not None
             and now < self._deadline + self._settings.keep_alive
-            and not self._running_at_drain & self._engine.running()
+            and not self._running_at_drain & engine.running()
         )
 
     def _is_done(self, status: wire.StatusReport, now: float) -> bool:
