@@ -56,10 +56,6 @@ class FleetMember:
         self._membership = Membership(bus, self._heartbeat, self._follow_membership)
         self.commands = FleetCommands(bus, self._membership, self._cache, supervisor)
         self._running: list[asyncio.Task[None]] = []
-        self.history = self.commands.history
-        self.roll_all = self.commands.roll_all
-        self.reset_all = self.commands.reset_all
-        self.switch_service = self.commands.switch_service
         self.ipc_handlers: Handlers = {Lease: self._lend}
         directory.watch(self._membership.beat_soon)
         broker.watch(self._membership.beat_soon)

@@ -224,14 +224,21 @@ Query = Get | Count
 LockRequest = Lock | Unlock | Extend | Holder
 Question = Write | Query | ListEntries | LockRequest | DeclareStore | PublishMessage
 Request = Question | Watch | Unwatch
-packets = msgspec.msgpack.Decoder(tuple[int, int, dict[str, int] | None, Request | InFile])
+
+
+class Asked(msgspec.Struct, array_like=True, gc=False):
+    """A packet in the queue."""
+
+    writer: int
+    ticket: int  # only a request with one is answered
+    returned: dict[str, int] | None  # credit that is given back, by store
+    request: Request | InFile
 
 
 def packet(
     writer: int, request: Request | InFile, ticket: int = 0, returned: dict[str, int] | None = None
 ) -> bytes:
-    """Only a request with a ticket is answered. `returned` is credit given back, by store."""
-    return encode((writer, ticket, returned, request))
+    return encode(Asked(writer, ticket, returned, request))
 
 
 # Over a writer's own connection

@@ -6,7 +6,8 @@ import mmap
 import socket
 import termios
 from collections.abc import Iterator
-from typing import Any
+
+import msgspec
 
 from rollcluster.settings import MB
 from rollcluster.wire import cache as wire
@@ -14,6 +15,8 @@ from rollcluster.wire import cache as wire
 _BUFFER = MB // 2  # a few milliseconds of work, which is what an answer may wait behind
 _FD_SPACE = socket.CMSG_SPACE(4)
 _KIND = socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK
+_MAP = mmap.MAP_SHARED | mmap.MAP_POPULATE
+_decode = msgspec.msgpack.Decoder(wire.Asked).decode
 
 
 class RequestQueue:
@@ -30,19 +33,18 @@ class RequestQueue:
         fcntl.ioctl(self.fds[0], termios.FIONREAD, self._waiting)
         return self._waiting[0]
 
-    def take(self, size: int) -> Iterator[tuple[int, int, dict[str, int] | None, Any]]:
+    def take(self, size: int) -> Iterator[wire.Asked]:
         """The packets in the first `size` bytes. `InFile` remains if its file was not received."""
-        receive, decode = self.exit.recvmsg, wire.packets.decode
         while size > 0:
-            data, ancillary, _, _ = receive(wire.MAX_PACKET, _FD_SPACE)
+            data, ancillary, _, _ = self.exit.recvmsg(wire.MAX_PACKET, _FD_SPACE)
             size -= len(data)
-            writer, ticket, returned, request = decode(data)
-            if ancillary and type(request) is wire.InFile and (fd_bytes := ancillary[0][2]):
-                fd = array.array("i", fd_bytes)[0]
-                flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-                with open(fd, "rb", 0), mmap.mmap(fd, request.size, flags, mmap.PROT_READ) as file:
-                    writer, ticket, returned, request = decode(file)
-            yield writer, ticket, returned, request
+            asked = _decode(data)
+            for _, _, fds in ancillary:
+                if fds and type(asked.request) is wire.InFile:
+                    (fd,), length = array.array("i", fds), asked.request.size
+                    with open(fd, "rb", 0), mmap.mmap(fd, length, _MAP, mmap.PROT_READ) as file:
+                        asked = _decode(file)
+            yield asked
 
     def close(self) -> None:
         self.exit.close()

@@ -14,7 +14,7 @@ from rollcluster.cache.locks import LockClaim, Locks
 from rollcluster.cache.server.listing import StoreListing
 from rollcluster.cache.server.queue import RequestQueue
 from rollcluster.cache.server.stores import Stores
-from rollcluster.cache.server.writers import Writer, Writers, answer
+from rollcluster.cache.server.writers import Writer, Writers
 from rollcluster.cache.state import NotYet
 from rollcluster.common.background import spawn, wait_until
 from rollcluster.errors import CacheError, CacheFull, CacheUnavailable, LockError
@@ -32,20 +32,12 @@ _RETRY_AFTER = 0.001
 _MOST_UNSENT = 8 * MB  # of a listing
 
 
-class Unfinished(msgspec.Struct):
-    """A request that takes more than one turn of the loop. After a restart it begins again."""
-
-    writer: int
-    ticket: int
-    request: wire.Request | wire.InFile
-
-
 class RequestsState(msgspec.Struct):
     queue: tuple[int, int] | None = None
     writers: dict[int, Writer] = {}
     last_writer: int = 0
     claims: list[LockClaim] = []
-    unfinished: list[Unfinished] = []
+    unfinished: list[wire.Asked] = []  # they begin again
 
 
 class Requests:
@@ -60,10 +52,10 @@ class Requests:
         self._locks = Locks(self.writers.reply, time.monotonic, self._loop.call_later)
         self._locks.adopt(last.claims)
         self._inherited = last.unfinished
-        self._unfinished: dict[asyncio.Task[None], Unfinished] = {}
+        self._unfinished: dict[asyncio.Task[None], wire.Asked] = {}
         # However many are unfinished, each turn of the loop gives them one step of each kind.
         self._listing, self._retrying = asyncio.Lock(), asyncio.Lock()
-        self._is_due = False
+        self._is_due = self._is_expiring = False
         self._late_visit: asyncio.TimerHandle | None = None
         self._last_saver: Writer | None = None  # on credit
         self._saves_on_credit = 0  # since the queue was last empty
@@ -75,16 +67,15 @@ class Requests:
         self.is_open = True
         self._loop.add_reader(self._queue.exit, self.take)
         while self._inherited:
-            each = self._inherited.pop(0)
-            self._handle(self.writers.by_id[each.writer], each.ticket, each.request)
+            self._handle(self._inherited.pop(0))
         self.take_soon()
 
     def join(self, peer: Peer, join: wire.Join, pid: int) -> None:
+        table, writer = self._table, self.writers.add(peer, pid, join.generation)
         if join.protocol != wire.PROTOCOL:
             cause = "the master runs another version of rollcluster; restart this process"
-            peer.send(answer(1, CacheUnavailable(cause)))
+            self.writers.reply((writer.id, 1), CacheUnavailable(cause))
             return
-        table, writer = self._table, self.writers.add(peer, pid, join.generation)
         for store, options in join.options.items():
             self._stores.declare(store, join.generation, options)
         self.take()
@@ -96,6 +87,10 @@ class Requests:
         with theirs:
             fds = [self._queue.entrance.fileno(), table.versions_fd, table.data_fd, theirs.fileno()]
             peer.send(wire.Welcome(writer.id, table.id, lifeline.id), fds)
+
+    def tick(self) -> None:
+        self._is_expiring = True
+        self.take()
 
     def take(self) -> None:
         """Handle what is in the queue, and let readers see all changes."""
@@ -120,10 +115,12 @@ class Requests:
             self._turn()
 
     def hand_over(self) -> RequestsState:
-        writers = self.writers.by_id
-        unfinished = [each for each in self._unfinished.values() if each.writer in writers]
         return RequestsState(
-            self._queue.fds, writers, self.writers.last_id, self._locks.claims(), unfinished
+            queue=self._queue.fds,
+            writers=self.writers.by_id,
+            last_writer=self.writers.last_id,
+            claims=self._locks.claims(),
+            unfinished=list(self._unfinished.values()),
         )
 
     def close(self) -> None:
@@ -142,23 +139,19 @@ class Requests:
         gone, writers.gone = writers.gone, []
         stamps = table.copy_stamps()
         if waiting := self._queue.bytes_waiting():
-            for id, ticket, returned, request in self._queue.take(waiting):
-                if writer := writers.by_id.get(id):
-                    for store, size in returned.items() if returned else ():
+            for asked in self._queue.take(waiting):
+                if asked.returned and (writer := writers.by_id.get(asked.writer)):
+                    for store, size in asked.returned.items():
                         self._add_credit(writer, store, -size)
-                    if ticket or type(request) is not wire.SaveBroadcast:
-                        self._handle(writer, ticket, request)
-                    else:
-                        self._save_on_credit(writer, request)
-                    if ticket and file:  # it may have been large
-                        file.flush_if_large()
-                elif type(request) is wire.Unlock:  # it needs no connection
-                    self._locks.handle((id, ticket), request)
+                self._handle(asked)
+                if asked.ticket and file:  # it may have been large
+                    file.flush_if_large()
         self._stores.settle(stamps)
         for writer in gone:
             self._forget(writer)
         version = table.version
-        has_more = self._state.shrink() | table.tidy()
+        self._is_expiring = self._is_expiring and self._state.expire(time.monotonic())
+        has_more = self._is_expiring | self._state.shrink() | table.tidy()
         if file:
             file.flush_if_large()
         return bool(waiting) or has_more or table.version != version
@@ -173,24 +166,33 @@ class Requests:
 
     # Requests
 
-    def _handle(self, writer: Writer, ticket: int, request: wire.Request | wire.InFile) -> None:
+    def _handle(self, asked: wire.Asked) -> None:
+        request, writer = asked.request, self.writers.by_id.get(asked.writer)
         try:
-            self._attempt(writer, ticket, request)
+            if writer is None:
+                if type(request) is wire.Unlock:  # it needs no connection
+                    self._locks.handle((asked.writer, asked.ticket), request)
+            elif asked.ticket or type(request) is not wire.SaveBroadcast:
+                self._attempt(writer, asked)
+            elif self._stores.fleet and self._stores.is_shared(request.store):
+                self._attempt(writer, asked)  # it was still local when the credit was given
+            else:
+                self._save_on_credit(writer, request)
         except CacheError as error:
-            self.writers.reply((writer.id, ticket), error)
+            self.writers.reply((asked.writer, asked.ticket), error)
         except NotYet as cause:
-            retry = functools.partial(self._retry, writer, ticket, request, str(cause))
-            self._finish_later(Unfinished(writer.id, ticket, request), retry)
+            self._finish_later(asked, functools.partial(self._retry, asked, str(cause)))
 
-    def _attempt(self, writer: Writer, ticket: int, request: wire.Request | wire.InFile) -> None:
+    def _attempt(self, writer: Writer, asked: wire.Asked) -> None:
         """It may raise a CacheError or NotYet."""
-        stores, fleet, caller = self._stores, self._stores.fleet, (writer.id, ticket)
+        stores, fleet = self._stores, self._stores.fleet
+        request, caller = asked.request, (writer.id, asked.ticket)
         reply = functools.partial(self.writers.reply, caller)
         if isinstance(request, wire.Write):
             if fleet and stores.is_shared(request.store):
                 fleet.submit(request, writer.pid, reply)
             else:
-                self._write(writer, ticket, request)
+                self._write(writer, asked.ticket, request)
         elif isinstance(request, wire.Query):
             reply(self._query(writer, request))
         elif isinstance(request, wire.LockRequest):
@@ -209,10 +211,8 @@ class Requests:
                 reply(None)
         elif isinstance(request, wire.ListEntries):
             stores.check_loaded(request.store)
-            listing = functools.partial(
-                self._list, writer, StoreListing(self._table, request, ticket)
-            )
-            self._finish_later(Unfinished(writer.id, ticket, request), listing)
+            listing = StoreListing(self._table, request, asked.ticket)
+            self._finish_later(asked, functools.partial(self._list, writer.peer, listing))
         elif isinstance(request, wire.DeclareStore):
             stores.declare(request.store, writer.generation, request.options)
             reply(None)
@@ -247,12 +247,9 @@ class Requests:
     # Credit
 
     def _save_on_credit(self, writer: Writer, save: wire.SaveBroadcast) -> None:
-        if self._stores.fleet and self._stores.is_shared(save.store):  # since the credit was given
-            self._handle(writer, 0, save)
-            return
         limits, size = self._state.limits, wire.cost(save.key, save.entry.value)
         store = limits.store(save.store)
-        writer.credit[save.store] -= size
+        writer.credit[save.store] = writer.credit.get(save.store, 0) - size
         limits.reserve(store, -size)
         self._state.put(store, save.key, save.entry, size, writer.pid)
         self._last_saver = writer
@@ -286,35 +283,33 @@ class Requests:
 
     # Work that takes more than one turn of the loop
 
-    def _finish_later(self, unfinished: Unfinished, work: Callable[[], Awaitable[None]]) -> None:
+    def _finish_later(self, asked: wire.Asked, work: Callable[[], Awaitable[None]]) -> None:
         async def finish() -> None:
             try:
                 await work()
             except CacheError as error:
-                self.writers.reply((unfinished.writer, unfinished.ticket), error)
+                self.writers.reply((asked.writer, asked.ticket), error)
             finally:
                 del self._unfinished[task]
 
         task = spawn(finish())
-        self._unfinished[task] = unfinished
+        self._unfinished[task] = asked
 
-    async def _retry(
-        self, writer: Writer, ticket: int, request: wire.Request | wire.InFile, cause: str
-    ) -> None:
+    async def _retry(self, asked: wire.Asked, cause: str) -> None:
         deadline = time.monotonic() + 0.9 * self._stores.timeout  # before the caller's
         async with self._retrying:
-            while not writer.peer.closed:
-                await asyncio.sleep(0)
+            await asyncio.sleep(0)
+            while writer := self.writers.by_id.get(asked.writer):
                 if time.monotonic() > deadline:
                     raise CacheUnavailable(f"a write waited for {cause}, or raise cache_timeout")
                 self.take_soon()  # so that readers see the change in shared memory
                 with suppress(NotYet):
-                    self._attempt(writer, ticket, request)
+                    self._attempt(writer, asked)
                     return
                 await asyncio.sleep(_RETRY_AFTER)
 
-    async def _list(self, writer: Writer, listing: StoreListing) -> None:
-        peer, is_over = writer.peer, False
+    async def _list(self, peer: Peer, listing: StoreListing) -> None:
+        is_over = False
         self._stores.listings.add(listing)
         try:
             while not is_over and not peer.closed:

@@ -5,9 +5,7 @@ processes notice only a pause. A master of another `LAYOUT` gets a dump of the e
 the format of the cache file, and a file to `revoke`. All versions can read that.
 """
 
-import asyncio
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -78,7 +76,7 @@ class CacheServer:
     def tick(self) -> None:
         if self._requests.is_open:
             self._end_last_releases()
-            self._expire()
+            self._requests.tick()
             if self.stores.file:
                 self.stores.file.tick()
 
@@ -157,10 +155,9 @@ class CacheServer:
     def _write_state(self, fd: int) -> list[int]:
         """Return the descriptors that it names."""
         stores, requests = self.stores.hand_over(), self._requests.hand_over()
+        data = msgspec.msgpack.encode(CacheHandover(stores, requests), enc_hook=Peer.hand_over)
         with open(fd, "wb", closefd=False) as file:
-            file.write(
-                msgspec.msgpack.encode(CacheHandover(stores, requests), enc_hook=Peer.hand_over)
-            )
+            file.write(data)
         return [
             self.stores.table.versions_fd,
             self.stores.table.data_fd,
@@ -176,11 +173,6 @@ class CacheServer:
             for generation in self._last_releases - living - {self.stores.declarations.latest}:
                 self._last_releases.remove(generation)
                 self.release_ended(generation)
-
-    def _expire(self) -> None:
-        if self._requests.is_open and self.stores.state.expire(time.monotonic()):
-            asyncio.get_running_loop().call_soon(self._expire)
-        self._requests.take()
 
 
 def _adopt_peer(_: type, state: object) -> Peer:

@@ -59,8 +59,12 @@ class Writers:
     def reply(self, caller: Caller, outcome: object, credit: wire.Credit | None = None) -> None:
         """`outcome` is a result or a CacheError."""
         id, ticket = caller
-        if ticket and (writer := self.by_id.get(id)):
-            writer.peer.send(answer(ticket, outcome, credit))
+        if not ticket or not (writer := self.by_id.get(id)):
+            return
+        if isinstance(outcome, CacheError):
+            writer.peer.send(wire.Answer(ticket, error=(type(outcome).__name__, str(outcome))))
+        else:
+            writer.peer.send(wire.Answer(ticket, outcome, credit=credit))
 
     def _follow(self, writer: Writer) -> None:
         def leave() -> None:
@@ -68,9 +72,3 @@ class Writers:
             self._on_gone()
 
         writer.peer.take_over(on_close=leave, on_flushed=lambda: self._on_flushed(writer))
-
-
-def answer(ticket: int, outcome: object, credit: wire.Credit | None = None) -> wire.Answer:
-    if isinstance(outcome, CacheError):
-        return wire.Answer(ticket, error=(type(outcome).__name__, str(outcome)))
-    return wire.Answer(ticket, outcome, credit=credit)
