@@ -32,7 +32,7 @@ VERSIONS_SIZE = STAMPS_SIZE + MARK_MASK + 1
 
 # The data, as indexes of 8-byte words. The settled stamps come first.
 # Until PATIENT_UNTIL_MS on the monotonic clock no call times out, since the master is restarting.
-HEAD_MASK, HEAD_COUNT, CREDIT_EPOCH, TIMEOUT_MS, PATIENT_UNTIL_MS = range(BUCKETS, BUCKETS + 5)
+HEAD_MASK, CREDIT_EPOCH, TIMEOUT_MS, PATIENT_UNTIL_MS = range(BUCKETS, BUCKETS + 4)
 LISTS = 2048  # the master's own
 HEADS = 2**16
 MAX_HEADS = 2**24  # the file is sparse, so only those in use take memory

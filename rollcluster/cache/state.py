@@ -144,12 +144,12 @@ class CacheState:
         if old and old.has_expired(now):
             old = None
         if type(write) is wire.Incr:
-            new = _increased(old or Entry(0, write.expires or 0.0), write)
+            new = _increased(old or Entry(0, write.expires), write)
             return new.value, CacheChange(write.store, write.key, new, pid)
         if type(write) is wire.Pop:
             return old and old.value, CacheChange(write.store, write.key, pid=pid)
         if type(write) is wire.Touch and old:
-            new = Entry(old.value, write.expires or 0.0)
+            new = Entry(old.value, write.expires)
             return True, CacheChange(write.store, write.key, new, pid)
         if type(write) is wire.Swap and write.expected == old:
             return True, CacheChange(write.store, write.key, write.entry, pid)

@@ -46,14 +46,14 @@ class Bus:
         self._sequence = itertools.count(1)
         self._outbox: asyncio.Queue[tuple[str, Message]] | None = None
         self._heard: dict[tuple[str, str], int] = {}  # by sender and subject, the latest last
-        self._partial: dict[tuple[str, str], list[bytes]] = {}
+        self._partial: dict[str, dict[str, list[bytes]]] = {}  # by sender, and then subject
 
     def handle(self, handler: Callable[[str, Any], None], *kinds: type[Message]) -> None:
         """Call it with the sender's id and each message of those kinds."""
         self._handlers |= dict.fromkeys(kinds, handler)
 
     def forget(self, sender: str) -> None:
-        self._partial = {line: parts for line, parts in self._partial.items() if line[0] != sender}
+        self._partial.pop(sender, None)
 
     def send(self, to: str, message: Message) -> None:
         """Without a connection it is dropped."""
@@ -90,24 +90,28 @@ class Bus:
         if body is None:
             return
         fragment = _decode_fragment(body)
-        line = fragment.sender, message.subject
-        if fragment.sender == self.id or fragment.sequence <= self._heard.get(line, 0):
-            return  # our own, or played again by somebody
-        follows = fragment.sequence == self._heard.pop(line, 0) + 1
-        self._heard[line] = fragment.sequence
-        if len(self._heard) > _LINES_KEPT:
-            del self._heard[next(iter(self._heard))]
-        parts = self._partial.pop(line, [])
-        if not fragment.index:
-            parts = []
-        elif not follows or fragment.index != len(parts):
-            return
-        parts.append(fragment.data)
-        if not fragment.is_last:
-            self._partial[line] = parts
+        if fragment.sender == self.id or not (data := self._assemble(fragment, message.subject)):
             return
         try:
-            decoded = wire.between_hosts.decode(b"".join(parts))
+            decoded = wire.between_hosts.decode(data)
             self._handlers[type(decoded)](fragment.sender, decoded)
         except Exception:
             log.exception("a message from another host could not be handled")
+
+    def _assemble(self, fragment: Fragment, subject: str) -> bytes | None:
+        """The whole message, if this fragment ends one of which none was lost."""
+        sender = fragment.sender
+        if fragment.sequence <= self._heard.get((sender, subject), 0):
+            return None  # somebody plays it again
+        follows = fragment.sequence == self._heard.pop((sender, subject), 0) + 1
+        self._heard[sender, subject] = fragment.sequence
+        if len(self._heard) > _LINES_KEPT:
+            del self._heard[next(iter(self._heard))]
+        earlier = self._partial.get(sender, {}).pop(subject, [])
+        if fragment.index and not (follows and fragment.index == len(earlier)):
+            return None
+        parts = [*earlier[: fragment.index], fragment.data]
+        if fragment.is_last:
+            return b"".join(parts)
+        self._partial.setdefault(sender, {})[subject] = parts
+        return None

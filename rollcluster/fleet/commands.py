@@ -37,6 +37,7 @@ class FleetCommands:
         self._membership = membership
         self._cache = cache
         self._supervisor = supervisor
+        self._app = supervisor.resources.registration.app
         self._ids = itertools.count(1)
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Queue[wire.Done]] = {}
@@ -51,7 +52,7 @@ class FleetCommands:
     def rollouts(self) -> tuple[RolloutStatus, ...]:
         """Those that this host has led, the fleet's last, and the one that is running."""
         running = [beat.health.leading for beat in self._hosts().values()]
-        last = self._cache.get_own("rollout", wire.LastRollout)[0]
+        last = self._cache.get_own("rollout", wire.LastRollout)
         known = [*running, last.status if last else None, *self.history.describe()]
         latest = {rollout.requested: rollout for rollout in known if rollout}
         return tuple(latest[requested] for requested in sorted(latest))
@@ -88,19 +89,15 @@ class FleetCommands:
         return record
 
     async def reset_all(self) -> dict[str, str]:
-        async def reset(id: str) -> str:
-            with suppress(TimeoutError):
-                done = await asyncio.wait_for(
-                    self._ask(id, wire.Reset(next(self._ids))), _RESET_WAIT
-                )
-                return done.error or "reset"
-            return "did not answer"
+        async def reset(id: str, name: str) -> None:
+            done = await self._ask(id, wire.Reset(next(self._ids)))
+            outcomes[name] = done.error or "reset"
 
-        hosts = self._hosts()
-        outcomes = await asyncio.gather(*map(reset, hosts))
-        names = [beat.node.name for beat in hosts.values()]
-        lost = dict.fromkeys(self._lost_hosts(), "is out of reach")
-        return dict(zip(names, outcomes, strict=True)) | lost
+        names = {id: beat.node.name for id, beat in self._hosts().items()}
+        outcomes = dict.fromkeys(names.values(), "did not answer")
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*map(reset, names, names.values())), _RESET_WAIT)
+        return outcomes | dict.fromkeys(self._lost_hosts(), "is out of reach")
 
     async def switch_service(self, name: str, on: bool) -> dict[str, str]:
         outcomes = {}
@@ -116,16 +113,13 @@ class FleetCommands:
 
     def _hosts(self) -> dict[str, wire.Heartbeat]:
         """Those of this app by their ids, in the order of their names."""
-        everyone = self._membership.everyone()
-        app = everyone[self._bus.id].node.app
-        in_order = sorted(everyone.items(), key=lambda host: host[1].node.name)
-        return {id: beat for id, beat in in_order if beat.node.app == app}
+        hosts = self._membership.everyone()
+        in_order = sorted(hosts, key=lambda id: hosts[id].node.name)
+        return {id: hosts[id] for id in in_order if hosts[id].node.app == self._app}
 
     def _lost_hosts(self) -> list[str]:
-        app = self._membership.everyone()[self._bus.id].node.app
-        return sorted(
-            {beat.node.name for beat, _ in self._membership.lost() if beat.node.app == app}
-        )
+        lost = (beat.node for beat, _ in self._membership.lost())
+        return sorted(node.name for node in lost if node.app == self._app)
 
     async def _roll(
         self,
@@ -197,9 +191,9 @@ class FleetCommands:
             self._bus.send(host, done)
 
         if (host, order.id) not in self._answers:
-            self._answers = dict([*self._answers.items()][-_ANSWERS_KEPT:]) | {
-                (host, order.id): None
-            }
+            self._answers[host, order.id] = None
+            if len(self._answers) > _ANSWERS_KEPT:
+                del self._answers[next(iter(self._answers))]
             spawn(obey())
         elif done := self._answers[host, order.id]:
             self._bus.send(host, done)

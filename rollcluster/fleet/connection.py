@@ -58,6 +58,7 @@ class NatsConnection:
                 "cluster takes addresses like nats://HOST or tls://HOST:4222"
             ) from None
         self._servers = set(self._given)
+        self._tls_name = urls[0].hostname
         self._options = _login(urls[0].username, urls[0].password, settings, keys)
         self._has_hubs_token = self._options.get("token") == keys.hub_token
         self._has_connected = False
@@ -111,7 +112,7 @@ class NatsConnection:
                     connect_timeout=_CONNECT_TIMEOUT,
                     ping_interval=1,
                     max_outstanding_pings=2,
-                    tls_hostname=self._given[0][0] if is_learnt else host,
+                    tls_hostname=self._tls_name if is_learnt else host,
                     error_cb=note,
                     disconnected_cb=lose,
                     skip_subject_validation=True,

@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager, suppress
 
 from rollcluster.common.background import spawn
 from rollcluster.errors import CacheError
-from rollcluster.fleet.shared_cache import SharedCache
+from rollcluster.fleet.shared_cache import OWN_STORE, SharedCache
 from rollcluster.wire.fleet import Leased
 from rollcluster.wire.hosts import LeaseClaim
 from rollcluster.wire.peer import Peer
@@ -84,6 +84,7 @@ class FleetLease:
                 await self._cache.put_own(self._name, None, version)
 
     def _look(self) -> int:
-        claim, version = self._cache.get_own(self._name, LeaseClaim)
+        """Note who else holds it, and return the version of its entry."""
+        claim = self._cache.get_own(self._name, LeaseClaim)
         self.rival = claim if claim and claim.token != self._claim.token else None
-        return version
+        return self._cache.follower.state.version(OWN_STORE, self._name)

@@ -26,7 +26,7 @@ class Membership:
         self._describe = describe
         self._on_change = on_change
         self._heard: dict[str, float] = {}
-        self._lost: list[tuple[wire.Heartbeat, float]] = []  # with no goodbye, and when
+        self._lost: dict[str, tuple[wire.Heartbeat, float]] = {}  # with no goodbye, by label
         self._beaten = time.monotonic()  # 0 while a beat is due
         self._has_left = False
         self._is_connected = False
@@ -38,7 +38,8 @@ class Membership:
         return {self._bus.id: self._describe()} | self.others
 
     def lost(self) -> list[tuple[wire.Heartbeat, float]]:
-        return [(beat, at) for beat, at in self._lost if time.time() < at + _SHOW_LOST_FOR]
+        """Each one's last heartbeat, and its time."""
+        return [(beat, at) for beat, at in self._lost.values() if time.time() < at + _SHOW_LOST_FOR]
 
     def hosts(self) -> tuple[HostStatus, ...]:
         """A silence says nothing of a host unless we could have heard it."""
@@ -69,9 +70,11 @@ class Membership:
             self._beat()
         for id in [id for id, heard in self._heard.items() if now - heard > DROP_AFTER]:
             beat = self.others[id]
-            if sum(other.node.label == beat.node.label for other in self.others.values()) == 1:
-                self._lost = [*self._lost[-_LOST_KEPT:], (beat, time.time() - DROP_AFTER)]
             self._drop(id, "went silent")
+            if all(other.node.label != beat.node.label for other in self.others.values()):
+                self._lost[beat.node.label] = beat, time.time() - DROP_AFTER
+        while len(self._lost) > _LOST_KEPT:
+            del self._lost[next(iter(self._lost))]
 
     def leave(self) -> None:
         self._has_left = True
@@ -93,7 +96,7 @@ class Membership:
             if node.label == self._describe().node.label:
                 log.error("another host of this app is named %s too; give each a --node", node.name)
             self._is_connected = True
-            self._lost = [(beat, at) for beat, at in self._lost if beat.node.label != node.label]
+            self._lost.pop(node.label, None)
             self.beat_soon()  # so that a newcomer need not wait to learn of us
         if heartbeat != before:
             self._on_change()

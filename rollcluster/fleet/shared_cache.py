@@ -41,7 +41,7 @@ from rollcluster.wire.fleet import Node
 T = TypeVar("T")
 
 BATCH_SIZE = 256 * 1024
-_OWN_STORE = "rollcluster.leases"  # as in format 1, whose leases must still count
+OWN_STORE = "rollcluster.leases"  # as in format 1, whose leases must still count
 
 
 @dataclass(slots=True)
@@ -105,16 +105,15 @@ class SharedCache:
     def max_size_of(self, store: str) -> int | None:
         return self.follower.state.limits.store(store).max_size
 
-    def get_own(self, key: str, kind: type[T]) -> tuple[T | None, int]:
-        """What the fleet keeps under that key for itself, and the version of that."""
-        data = self.follower.value(_OWN_STORE, key)
-        value = msgspec.msgpack.decode(data, type=kind) if isinstance(data, bytes) else None
-        return value, self.follower.state.version(_OWN_STORE, key)
+    def get_own(self, key: str, kind: type[T]) -> T | None:
+        """What the fleet keeps under that key for itself."""
+        data = self.follower.value(OWN_STORE, key)
+        return msgspec.msgpack.decode(data, type=kind) if isinstance(data, bytes) else None
 
     async def put_own(self, key: str, value: object, expected: int | None = None) -> bool:
         data = None if value is None else encode(value)
         size = cost(key, data or b"")
-        return await self.commit(wire.Put(_OWN_STORE, key, data, 0, size, expected=expected))
+        return await self.commit(wire.Put(OWN_STORE, key, data, 0, size, expected=expected))
 
     async def commit(self, record: wire.Record) -> bool:
         """Write a record, and say whether its condition held."""

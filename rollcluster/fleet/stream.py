@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from nats.aio.msg import Msg
 
-from rollcluster.common.background import spawn
 from rollcluster.fleet.connection import NatsConnection
 from rollcluster.fleet.keys import FleetKeys
 from rollcluster.wire import fleet_log as wire
@@ -20,7 +19,7 @@ from rollcluster.wire.base import encode
 log = logging.getLogger("rollcluster")
 
 _SECOND = 10**9
-_MAX_SILENCE = 1.2  # of a consumer, which sends a heartbeat twice a second
+_MAX_SILENCE = 2  # of a consumer, which sends a heartbeat twice a second
 _PULL_TIMES = {"expires": 30 * _SECOND, "idle_heartbeat": _SECOND // 2}
 _NOT_FOUND, _NOT_CLUSTERED, _LIMIT_REQUIRED = 10059, 10074, 10113
 _NO_DISK = (10023, 10047, 10005, 10122)
@@ -109,7 +108,7 @@ class Stream:
         At the start and in each lull, the last sequence comes again with no message.
         We pull. A hub that pushes runs up to 32 MB ahead, which starves the connection's pings.
         """
-        client, arrived, count = self._connection.client, asyncio.Queue[Msg | None](), 0
+        client, arrived, count = self._connection.client, asyncio.Queue[Msg](), 0
         config = {
             "deliver_policy": "by_start_sequence",
             "opt_start_seq": after + 1,
@@ -124,19 +123,12 @@ class Stream:
         amount = {"batch": 2000, "max_bytes": client.max_payload + 4096}
         pull = json.dumps(amount | _PULL_TIMES).encode()
         inbox = await client.subscribe(client.new_inbox(), cb=arrived.put)
-
-        async def watch() -> None:  # a timeout on each message would cost more
-            while True:
-                delivered = inbox.delivered
-                await asyncio.sleep(_MAX_SILENCE)
-                if inbox.delivered == delivered:
-                    arrived.put_nowait(None)
-
-        watching = spawn(watch())
         try:
             await client.publish(source, pull, inbox.subject)
             yield wire.LogEntry(after)
-            while message := await arrived.get():
+            while True:
+                async with asyncio.timeout(_MAX_SILENCE):
+                    message = await arrived.get()
                 if not message.reply:
                     headers = message.headers or {}
                     if int(headers.get("Nats-Last-Consumer", count)) != count:
@@ -158,9 +150,7 @@ class Stream:
                     yield wire.LogEntry(sequence, nanoseconds / _SECOND, len(message.data), opened)
                 if not arrived.empty():
                     await asyncio.sleep(0)
-            raise ConnectionError("the hub that we read from went silent")
         finally:
-            watching.cancel()
             if client.is_connected:
                 await inbox.unsubscribe()
 

@@ -39,32 +39,15 @@ class Options(msgspec.Struct, frozen=True, array_like=True):
     local: bool = False
 
 
-def cost(key: Key, value: Value | Entry) -> int:
+def cost(key: Key, value: Value) -> int:
     """The bytes that an entry counts for."""
-    value = value.value if type(value) is Entry else value
     if isinstance(key, str) and not key.isascii():  # a value that is text is always ASCII
         key = key.encode()
     return (
         ENTRY_OVERHEAD
         + (8 if isinstance(key, int) else len(key))
-        + (len(value) if isinstance(value, (bytes, str)) else 8)
+        + (8 if isinstance(value, int) else len(value))
     )
-
-
-def value_of(entry: Entry | None) -> Value | None:
-    return entry.value if entry else None
-
-
-def live(entry: Entry | None, now: float) -> Value | None:
-    return entry.value if entry and not entry.has_expired(now) else None
-
-
-def entry_of(value: Value, expires: float | None) -> Entry:
-    return Entry(value, expires or 0.0)
-
-
-def parts_of(entry: Entry) -> tuple[Value, float]:
-    return entry.value, entry.expires
 
 
 # To the master, through the one queue that all writers share. The kernel's order is the cache's.
@@ -99,14 +82,14 @@ class Incr(Message):
     store: str
     key: Key
     by: int
-    expires: float | None
+    expires: float
 
 
 @final
 class Touch(Message):
     store: str
     key: Key
-    expires: float | None
+    expires: float
 
 
 @final

@@ -95,7 +95,7 @@ def test_limits_hold_and_a_reader_sees_what_the_changes_say(operations):
         state, model, now, held = rig.state, rig.model, 100.0, {}
         state.limit("evicting", 1500, evict=True)
         for verb, store, key, value, ttl in operations:
-            expires, plain_before = ttl and now + ttl, dict(model["plain"])
+            expires, plain_before = now + ttl if ttl else 0.0, dict(model["plain"])
             if verb == "wait":
                 now += ttl or 1
                 while state.expire(now):
@@ -105,7 +105,7 @@ def test_limits_hold_and_a_reader_sees_what_the_changes_say(operations):
                 state = rig.state
             else:
                 write = {
-                    "save": wire.SaveBroadcast(store, key, Entry(value, expires or 0.0)),
+                    "save": wire.SaveBroadcast(store, key, Entry(value, expires)),
                     "delete": wire.DeleteBroadcast(store, key),
                     "incr": wire.Incr(store, key, 1, expires),
                     "touch": wire.Touch(store, key, expires),

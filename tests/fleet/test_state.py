@@ -153,6 +153,18 @@ def test_the_smallest_host_bounds_all_stores_but_not_leases_or_shrinking_writes(
     assert log.write(put("kept", "a", size=9)) is None
 
 
+def test_a_full_fleet_evicts_from_its_largest_store_and_of_equals_the_first_by_name():
+    log = Log()
+    log.write(wire.HostDeclaration("x", 50, dict.fromkeys("cba", Options(None, True)), "1"))
+    for store, key in "c1", "c2", "b1", "b2", "a1":
+        log.write(put(store, key))
+    left = []
+    for key in range(4):
+        log.write(put("kept", key))
+        left.append("".join(store + key for store in "abc" for key in log.keys(store)))
+    assert left == ["a1b2c1c2", "a1b2c2", "b2c2", "c2"]
+
+
 def test_entries_expire_by_the_logs_time_and_rewrites_leave_nothing_behind():
     log = Log()
     log.write(put("s", "brief", expires=5.0))

@@ -93,7 +93,6 @@ class SharedTable:
             table._lists.make_empty(head)
         heads = min(max(max_size // _BYTES_PER_HEAD, _MIN_HEADS), memory.MAX_HEADS)
         table._mask = table.words[memory.HEAD_MASK] = (1 << (heads - 1).bit_length()) - 1
-        table.words[memory.HEAD_COUNT] = table._mask + 1
         table.stamp_all()
         return table
 
