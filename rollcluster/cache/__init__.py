@@ -1,1 +1,1 @@
-"""The cache. Each process reads its own replica; the master's relay orders all changes."""
+"""The cache. The master makes all changes, and every process reads them in shared memory."""

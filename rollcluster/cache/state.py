@@ -190,6 +190,8 @@ class CacheState:
     def shrink(self) -> bool:
         """Evict some of what is over a limit, and may be evicted. Say whether there is more."""
         limits, overfull = self.limits, self._overfull
+        if not overfull and limits.size <= limits.max_size:
+            return False
         for _ in range(_REMOVALS_PER_CALL):
             while overfull and not overfull[-1].must_evict():
                 overfull.pop()

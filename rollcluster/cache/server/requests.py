@@ -4,8 +4,8 @@ import asyncio
 import functools
 import socket
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
+from typing import Any, get_args
 
 import msgspec
 
@@ -30,6 +30,7 @@ _LONG_BACKLOG = 16  # saves on credit; a read that has waited behind more pauses
 _CREDIT_PAUSE = 0.1
 _RETRY_AFTER = 0.001
 _MOST_UNSENT = 8 * MB  # of a listing
+_NO_FILE = "the master is out of file descriptors; see its log"
 
 
 class RequestsState(msgspec.Struct):
@@ -49,7 +50,7 @@ class Requests:
         self._table = stores.table
         self._loop = asyncio.get_running_loop()
         self._queue = RequestQueue(last.queue)
-        self._locks = Locks(self.writers.reply, time.monotonic, self._loop.call_later)
+        self._locks = Locks(self.writers.answer, time.monotonic, self._loop.call_later)
         self._locks.adopt(last.claims)
         self._inherited = last.unfinished
         self._unfinished: dict[asyncio.Task[None], wire.Asked] = {}
@@ -60,6 +61,18 @@ class Requests:
         self._last_saver: Writer | None = None  # on credit
         self._saves_on_credit = 0  # since the queue was last empty
         self._no_credit_until = 0.0
+        self._handlers: dict[type, Callable[[Writer, int, Any], None]] = {
+            **dict.fromkeys(get_args(wire.Write), self._write),
+            **dict.fromkeys(get_args(wire.Query), self._query),
+            **dict.fromkeys(get_args(wire.LockRequest), self._lock),
+            wire.SaveBroadcast: self._save,
+            wire.ListEntries: self._list,
+            wire.DeclareStore: self._declare,
+            wire.PublishMessage: self._publish,
+            wire.Watch: lambda writer, _, watch: stores.relay.watch(writer, watch),
+            wire.Unwatch: lambda writer, _, unwatch: stores.relay.unwatch(writer, unwatch.token),
+            wire.InFile: lambda writer, ticket, _: writer.reply(ticket, CacheUnavailable(_NO_FILE)),
+        }
         for writer in last.writers.values():
             stores.relay.adopt(writer)
 
@@ -74,7 +87,7 @@ class Requests:
         table, writer = self._table, self.writers.add(peer, pid, join.generation)
         if join.protocol != wire.PROTOCOL:
             cause = "the master runs another version of rollcluster; restart this process"
-            self.writers.reply((writer.id, 1), CacheUnavailable(cause))
+            writer.reply(1, CacheUnavailable(cause))
             return
         for store, options in join.options.items():
             self._stores.declare(store, join.generation, options)
@@ -120,7 +133,7 @@ class Requests:
             writers=self.writers.by_id,
             last_writer=self.writers.last_id,
             claims=self._locks.claims(),
-            unfinished=list(self._unfinished.values()),
+            unfinished=[asked for task, asked in self._unfinished.items() if not task.done()],
         )
 
     def close(self) -> None:
@@ -164,89 +177,30 @@ class Requests:
         for store, size in list(writer.credit.items()):
             self._add_credit(writer, store, -size)
 
-    # Requests
-
     def _handle(self, asked: wire.Asked) -> None:
-        request, writer = asked.request, self.writers.by_id.get(asked.writer)
+        if writer := self.writers.by_id.get(asked.writer):
+            if cause := self._attempt(writer, asked):
+                self._finish_later(asked, self._retry(writer, asked, cause))
+        elif type(asked.request) is wire.Unlock:  # it needs no connection
+            self._locks.handle((asked.writer, asked.ticket), asked.request)
+
+    def _attempt(self, writer: Writer, asked: wire.Asked) -> str | None:
+        """Return what it has to wait for, if anything."""
         try:
-            if writer is None:
-                if type(request) is wire.Unlock:  # it needs no connection
-                    self._locks.handle((asked.writer, asked.ticket), request)
-            elif asked.ticket or type(request) is not wire.SaveBroadcast:
-                self._attempt(writer, asked)
-            elif self._stores.fleet and self._stores.is_shared(request.store):
-                self._attempt(writer, asked)  # it was still local when the credit was given
-            else:
-                self._save_on_credit(writer, request)
+            self._handlers[type(asked.request)](writer, asked.ticket, asked.request)
         except CacheError as error:
-            self.writers.reply((asked.writer, asked.ticket), error)
+            writer.reply(asked.ticket, error)
         except NotYet as cause:
-            self._finish_later(asked, functools.partial(self._retry, asked, str(cause)))
+            return str(cause)
+        return None
 
-    def _attempt(self, writer: Writer, asked: wire.Asked) -> None:
-        """It may raise a CacheError or NotYet."""
-        stores, fleet = self._stores, self._stores.fleet
-        request, caller = asked.request, (writer.id, asked.ticket)
-        reply = functools.partial(self.writers.reply, caller)
-        if isinstance(request, wire.Write):
-            if fleet and stores.is_shared(request.store):
-                fleet.submit(request, writer.pid, reply)
-            else:
-                self._write(writer, asked.ticket, request)
-        elif isinstance(request, wire.Query):
-            reply(self._query(writer, request))
-        elif isinstance(request, wire.LockRequest):
-            if fleet and type(request) is wire.Lock and request.must_span_fleet:
-                raise LockError(
-                    "this lock would keep out only the workers of this host, and not the rest of "
-                    "the fleet; use a lock of your database, or accept that with the option "
-                    '"HOST_LOCKS"'
-                )
-            self._locks.handle(caller, request)
-        elif isinstance(request, wire.PublishMessage):
-            if fleet:
-                fleet.submit(request, writer.pid, reply)
-            else:
-                stores.relay.published(wire.Published(request.topic, request.value, writer.pid))
-                reply(None)
-        elif isinstance(request, wire.ListEntries):
-            stores.check_loaded(request.store)
-            listing = StoreListing(self._table, request, asked.ticket)
-            self._finish_later(asked, functools.partial(self._list, writer.peer, listing))
-        elif isinstance(request, wire.DeclareStore):
-            stores.declare(request.store, writer.generation, request.options)
-            reply(None)
-        elif isinstance(request, wire.Watch):
-            stores.relay.watch(writer, request)
-        elif isinstance(request, wire.Unwatch):
-            stores.relay.unwatch(writer, request.token)
-        else:
-            raise CacheUnavailable("the master is out of file descriptors; see its log")
+    # Writes
 
-    def _write(self, writer: Writer, ticket: int, write: wire.Write) -> None:
-        result, credit = self._state.decide(write, writer.pid, time.monotonic()), None
-        if not ticket:
-            self._expect_late_stamp()
-        elif type(write) is wire.SaveBroadcast or type(write) is wire.DeleteBroadcast:
-            # Settle before the answer, or a read that follows it would have to ask the master.
-            stamps = self._table.copy_stamps()
-            if not self._queue.bytes_waiting():
-                self._stores.settle(stamps)
-            credit = self._grant(writer, write.store)
-        self.writers.reply((writer.id, ticket), result, credit)
-
-    def _query(self, writer: Writer, query: wire.Query) -> object:
-        is_delayed = self._saves_on_credit > _LONG_BACKLOG
-        if is_delayed and writer is not self._last_saver and type(query) is wire.Get:
-            # Reads come first. A writer with no credit waits for each write, and so builds up no
-            # queue that readers of the same buckets would have to wait behind.
-            self._no_credit_until = time.monotonic() + _CREDIT_PAUSE
-        self._stores.check_loaded(query.store)
-        return self._state.query(query, time.monotonic())
-
-    # Credit
-
-    def _save_on_credit(self, writer: Writer, save: wire.SaveBroadcast) -> None:
+    def _save(self, writer: Writer, ticket: int, save: wire.SaveBroadcast) -> None:
+        """Without a ticket it is on credit."""
+        if ticket or (self._stores.fleet and self._stores.is_shared(save.store)):
+            self._write(writer, ticket, save)
+            return
         limits, size = self._state.limits, wire.cost(save.key, save.entry.value)
         store = limits.store(save.store)
         writer.credit[save.store] = writer.credit.get(save.store, 0) - size
@@ -256,6 +210,21 @@ class Requests:
         self._saves_on_credit += 1
         if not self._late_visit:
             self._expect_late_stamp()
+
+    def _write(self, writer: Writer, ticket: int, write: wire.Write) -> None:
+        if (fleet := self._stores.fleet) and self._stores.is_shared(write.store):
+            fleet.submit(write, writer.pid, functools.partial(writer.reply, ticket))
+            return
+        result, credit = self._state.decide(write, writer.pid, time.monotonic()), None
+        if not ticket:
+            self._expect_late_stamp()
+        elif type(write) is wire.SaveBroadcast or type(write) is wire.DeleteBroadcast:
+            # Settle before the answer, or a read that follows it would have to ask the master.
+            stamps = self._table.copy_stamps()
+            if not self._queue.bytes_waiting():
+                self._stores.settle(stamps)
+            credit = self._grant(writer, write.store)
+        writer.reply(ticket, result, credit)
 
     def _grant(self, writer: Writer, store: str) -> wire.Credit | None:
         room = self._state.limits.room_in(self._state.limits.store(store))
@@ -281,43 +250,70 @@ class Requests:
 
         self._late_visit = self._late_visit or self._loop.call_later(_LATE_STAMPS, visit)
 
+    # Other requests
+
+    def _query(self, writer: Writer, ticket: int, query: wire.Query) -> None:
+        is_delayed = self._saves_on_credit > _LONG_BACKLOG
+        if is_delayed and writer is not self._last_saver and type(query) is wire.Get:
+            # Reads come first. A writer with no credit waits for each write, and so builds up no
+            # queue that readers of the same buckets would have to wait behind.
+            self._no_credit_until = time.monotonic() + _CREDIT_PAUSE
+        self._stores.check_loaded(query.store)
+        writer.reply(ticket, self._state.query(query, time.monotonic()))
+
+    def _list(self, writer: Writer, ticket: int, request: wire.ListEntries) -> None:
+        self._stores.check_loaded(request.store)
+        sending = self._send_listing(writer, ticket, request)
+        self._finish_later(wire.Asked(writer.id, ticket, None, request), sending)
+
+    def _lock(self, writer: Writer, ticket: int, request: wire.LockRequest) -> None:
+        if self._stores.fleet and type(request) is wire.Lock and request.must_span_fleet:
+            raise LockError(
+                "this lock would keep out only the workers of this host, and not the rest of the "
+                'fleet; use a lock of your database, or accept that with the option "HOST_LOCKS"'
+            )
+        self._locks.handle((writer.id, ticket), request)
+
+    def _declare(self, writer: Writer, ticket: int, declared: wire.DeclareStore) -> None:
+        self._stores.declare(declared.store, writer.generation, declared.options)
+        writer.reply(ticket, None)
+
+    def _publish(self, writer: Writer, ticket: int, message: wire.PublishMessage) -> None:
+        if fleet := self._stores.fleet:
+            fleet.submit(message, writer.pid, functools.partial(writer.reply, ticket))
+        else:
+            self._stores.relay.published(wire.Published(message.topic, message.value, writer.pid))
+            writer.reply(ticket, None)
+
     # Work that takes more than one turn of the loop
 
-    def _finish_later(self, asked: wire.Asked, work: Callable[[], Awaitable[None]]) -> None:
-        async def finish() -> None:
-            try:
-                await work()
-            except CacheError as error:
-                self.writers.reply((asked.writer, asked.ticket), error)
-            finally:
-                del self._unfinished[task]
-
-        task = spawn(finish())
+    def _finish_later(self, asked: wire.Asked, work: Coroutine[Any, Any, None]) -> None:
+        task = spawn(work)
         self._unfinished[task] = asked
+        task.add_done_callback(self._unfinished.pop)
 
-    async def _retry(self, asked: wire.Asked, cause: str) -> None:
+    async def _retry(self, writer: Writer, asked: wire.Asked, cause: str) -> None:
         deadline = time.monotonic() + 0.9 * self._stores.timeout  # before the caller's
         async with self._retrying:
             await asyncio.sleep(0)
-            while writer := self.writers.by_id.get(asked.writer):
-                if time.monotonic() > deadline:
-                    raise CacheUnavailable(f"a write waited for {cause}, or raise cache_timeout")
+            while not writer.peer.closed and time.monotonic() < deadline:
                 self.take_soon()  # so that readers see the change in shared memory
-                with suppress(NotYet):
-                    self._attempt(writer, asked)
+                if not self._attempt(writer, asked):
                     return
                 await asyncio.sleep(_RETRY_AFTER)
+        error = CacheUnavailable(f"a write waited for {cause}, or raise cache_timeout")
+        writer.reply(asked.ticket, error)
 
-    async def _list(self, peer: Peer, listing: StoreListing) -> None:
-        is_over = False
+    async def _send_listing(self, writer: Writer, ticket: int, request: wire.ListEntries) -> None:
+        peer, listing = writer.peer, StoreListing(self._table, request, ticket)
         self._stores.listings.add(listing)
         try:
-            while not is_over and not peer.closed:
-                if not await wait_until(lambda: peer.unsent < _MOST_UNSENT, self._stores.timeout):
-                    raise CacheUnavailable("this process stopped reading a listing halfway")
+            while await wait_until(lambda: peer.unsent < _MOST_UNSENT, self._stores.timeout):
                 async with self._listing:
                     await asyncio.sleep(0)
                     peer.send(part := listing.next_part(time.monotonic()))
-                    is_over = part.is_last
+                if part.is_last or peer.closed:
+                    return
+            writer.reply(ticket, CacheUnavailable("this process stopped reading a listing halfway"))
         finally:
             self._stores.listings.remove(listing)

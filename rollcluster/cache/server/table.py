@@ -207,7 +207,9 @@ class SharedTable:
 
     def tidy(self) -> bool:
         """Keep up with the changes, and get a little further. Say whether there is more to do."""
-        steps = _TIDY_STEPS + self.version - self._tidied_at
+        steps, self._tidied_at = _TIDY_STEPS + self.version - self._tidied_at, self.version
+        if not self._has_dead and not self._arena.is_wasteful:
+            return False
         for _ in range(steps):
             if not (node := self._lists.last(_DEAD)):  # the newest leave the least to move
                 break

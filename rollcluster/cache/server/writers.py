@@ -28,6 +28,13 @@ class Writer(msgspec.Struct, eq=False):
     missed_stores: set[str] = set()
     missed_topics: dict[str, wire.Published] = {}  # the last message of each
 
+    def reply(self, ticket: int, outcome: object, credit: wire.Credit | None = None) -> None:
+        """`outcome` is a result or a CacheError. Without a ticket, nobody waits for it."""
+        if ticket and isinstance(outcome, CacheError):
+            self.peer.send(wire.Answer(ticket, error=(type(outcome).__name__, str(outcome))))
+        elif ticket:
+            self.peer.send(wire.Answer(ticket, outcome, credit=credit))
+
 
 class Writers:
     """Whoever goes is noted, and forgotten only once all that it had sent is handled."""
@@ -56,15 +63,10 @@ class Writers:
         self._follow(writer)
         return writer
 
-    def reply(self, caller: Caller, outcome: object, credit: wire.Credit | None = None) -> None:
-        """`outcome` is a result or a CacheError."""
+    def answer(self, caller: Caller, result: object) -> None:
         id, ticket = caller
-        if not ticket or not (writer := self.by_id.get(id)):
-            return
-        if isinstance(outcome, CacheError):
-            writer.peer.send(wire.Answer(ticket, error=(type(outcome).__name__, str(outcome))))
-        else:
-            writer.peer.send(wire.Answer(ticket, outcome, credit=credit))
+        if writer := self.by_id.get(id):
+            writer.reply(ticket, result)
 
     def _follow(self, writer: Writer) -> None:
         def leave() -> None:
