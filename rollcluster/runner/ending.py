@@ -38,7 +38,11 @@ def abort_after(shut_down: Callable[[], None]) -> NoReturn:
     try:
         shut_down()
     except BaseException as error:
-        code = report_failure(context.channel, error) if context.channel else AppError.exit_code
+        if context.channel:
+            code = report_failure(context.channel, error)
+        else:
+            code = AppError.exit_code
+            log.exception("the shutdown failed")
     flush_output()
     flush_channel()
     os._exit(code)

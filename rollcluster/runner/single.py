@@ -19,7 +19,7 @@ from a2wsgi import WSGIMiddleware
 from rollcluster import hooks
 from rollcluster.app.context import Role, context
 from rollcluster.app.loader import Application, interface_of
-from rollcluster.common import listening, native, process
+from rollcluster.common import listening, process
 from rollcluster.common.activity import ActivityWriter
 from rollcluster.engines.base import EngineSetup, HttpEngine
 from rollcluster.engines.uvicorn.engine import UvicornEngine
@@ -83,7 +83,7 @@ class SingleWorker(Lifecycle):
             thread.start()
         while not self._terminations:
             self._tick()
-            native.sleep(_TICK)
+            time.sleep(_TICK)
         self._drain(singletons)
 
     def _drain(self, singletons: list[threading.Thread]) -> None:
@@ -100,7 +100,7 @@ class SingleWorker(Lifecycle):
                 thread.is_alive() for thread in singletons
             ):
                 return
-            native.sleep(_TICK)
+            time.sleep(_TICK)
         self._deadline = time.monotonic()
 
 
