@@ -36,7 +36,7 @@ class Children:
         self._exits: dict[int, asyncio.Future[int]] = {}
         self._cluster = cluster
         self._grace = grace
-        self._has_complained = False
+        self._has_complained = self._has_killed_all = False
         self._loop = asyncio.get_running_loop()
         # uvloop refuses add_signal_handler for this one, though we start nothing through it.
         signal.signal(signal.SIGCHLD, lambda *_: self._loop.call_soon_threadsafe(self.reap))
@@ -87,6 +87,7 @@ class Children:
         _end_janitor(pid, fd)
 
     def kill_all(self) -> None:
+        self._has_killed_all = True  # the loop may turn once more, and must start no janitor
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         ending = list(self.groups)
         for group in ending:
@@ -94,6 +95,7 @@ class Children:
         if self.janitor:
             _end_janitor(*self.janitor)
             ending.append(self.janitor[0])
+            self.janitor = None
         deadline = time.monotonic() + _KILL_WAIT
         for group in ending:
             with suppress(ChildProcessError):
@@ -103,6 +105,8 @@ class Children:
 
     def _brief_janitor(self) -> None:
         """If this fails, the next tick starts another."""
+        if self._has_killed_all:
+            return
         line = " ".join(map(str, [self._grace, *self.groups, "\n"])).encode()
         try:
             self.janitor = self.janitor or _start_janitor(self._cluster)
