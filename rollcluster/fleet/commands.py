@@ -223,4 +223,4 @@ class FleetCommands:
         await asyncio.sleep(0)
         if failure := record.failure:
             return wire.Done(order.id, failure.reason, failure.traceback)
-        return wire.Done(order.id, release=record.status.release)
+        return wire.Done(order.id, generation=record.generation, release=record.status.release)

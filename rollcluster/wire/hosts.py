@@ -67,7 +67,8 @@ class Done(Message):
     id: int
     error: str | None = None
     traceback: str = ""
-    release: Identity | None = None  # that a rollout has brought
+    generation: int = 0  # that a rollout has brought
+    release: Identity | None = None
 
 
 class LastRollout(msgspec.Struct):
