@@ -140,7 +140,7 @@ def memoize(
 
 def attach(name: str) -> None:
     """Join the running cluster of that name, from a script. Raises NotRunning without it."""
-    discovery.find(name=name)
+    discovery.find(name)
     lifecycle.start_afresh()
     context.attach(lambda: str(discovery.find(name, waits=False)["address"]))
     lifecycle.connect()

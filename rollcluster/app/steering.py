@@ -19,8 +19,6 @@ Action = Literal["reload", "reset"]
 MAX_WAITING = 32
 _PROXY_HEADERS = {"forwarded", "via", "x-real-ip", "origin", "referer"}
 
-waiting: set[int] = set()  # threads that wait for the master; their worker must outlast them
-
 
 def reload() -> int:
     """Ask for a rolling reload, and return at once with the generation that it will start."""
@@ -40,7 +38,7 @@ class ControlRoutes:
         self.actions: dict[str, Action] = (
             {} if path == "off" else {path: "reload", f"{path}-reset": "reset"}
         )
-        self.waiting = waiting  # threads; their worker must outlast them
+        self.waiting: set[int] = set()  # threads that wait for the master; the worker outlasts them
 
     def answer(
         self,
@@ -77,13 +75,6 @@ class ControlRoutes:
             return Steered(503, {"error": str(error)})
         finally:
             self.waiting.discard(threading.get_ident())
-
-
-def routes(settings: Settings) -> dict[str, Action]:
-    return ControlRoutes(settings).actions
-
-
-answer = ControlRoutes(Settings()).answer
 
 
 def _ask(steer: Steer) -> Steered:

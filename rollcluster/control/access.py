@@ -15,6 +15,9 @@ from rollcluster.master.processes.releases import Releases
 from rollcluster.wire.messages import Caller, Origin
 
 LOOKUPS_PER_SECOND = 20
+_STATE, _TCP_INODE = 3, 9  # columns of /proc/net/tcp
+_FLAGS, _UNIX_INODE = 3, 6  # columns of /proc/net/unix
+_TCP_LISTEN = "0A"
 _UNIX_LISTENING = 0x10000  # __SO_ACCEPTCON
 _REMEDY = (
     "run `rollcluster reload`, or send the header "
@@ -91,8 +94,11 @@ def _listens(pid: int) -> bool:
     listening = set()
     for table in "tcp", "tcp6":
         with suppress(FileNotFoundError):
-            listening |= {row[9] for row in _rows(pid, table) if row[3] == "0A"}
-    listening |= {row[6] for row in _rows(pid, "unix") if int(row[3], 16) & _UNIX_LISTENING}
+            listening |= {
+                row[_TCP_INODE] for row in _rows(pid, table) if row[_STATE] == _TCP_LISTEN
+            }
+    unix = _rows(pid, "unix")
+    listening |= {row[_UNIX_INODE] for row in unix if int(row[_FLAGS], 16) & _UNIX_LISTENING}
     for fd in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(FileNotFoundError):
             if os.readlink(fd).removeprefix("socket:[").removesuffix("]") in listening:

@@ -7,7 +7,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from rollcluster.app import steering
+from rollcluster.app.steering import MAX_WAITING
 from rollcluster.engines.base import HttpEngine
 from rollcluster.engines.limits import BODY_TOO_LARGE, OVERLOADED, Limits, Refusal
 from rollcluster.engines.reporting import AsgiExchange, AsgiReporter, target_of
@@ -40,9 +40,9 @@ class Front:
             self._limits.checks_head or settings.limit_concurrency or settings.max_queue_wait
         )
         self.reporter = AsgiReporter(settings)
-        routes = steering.routes(settings)
+        routes = engine.control.actions
         self._routes = {settings.root_path + path: action for path, action in routes.items()}
-        self._control_threads = ThreadPoolExecutor(steering.MAX_WAITING + 1, "rollcluster-control")
+        self._control_threads = ThreadPoolExecutor(MAX_WAITING + 1, "rollcluster-control")
 
     async def serve(self, scope: Event, receive: Receive, send: Send) -> None:
         """The ASGI app that the engine calls."""
@@ -155,7 +155,7 @@ class Front:
         host, port = scope["client"] or ("", 0)
         status, headers, body = await asyncio.get_running_loop().run_in_executor(
             self._control_threads,
-            steering.answer,
+            self._engine.control.answer,
             self._routes[scope["path"]],
             scope["method"],
             scope["query_string"].decode("latin-1"),

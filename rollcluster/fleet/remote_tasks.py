@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
@@ -17,6 +18,12 @@ from rollcluster.tasks.server.estimates import Index
 from rollcluster.wire import hosts as wire
 from rollcluster.wire.fleet import Node
 from rollcluster.wire.tasks import Cancel, Described, Fault, Part, Submit
+
+
+class RemoteService(NamedTuple):
+    host: str
+    epoch: int
+    name: str
 
 
 @dataclass
@@ -34,7 +41,7 @@ class RemoteTasks:
         self._bus = bus
         self._broker = broker
         self._ids = itertools.count(1)
-        self._executors: dict[tuple[str, int, str], Executor] = {}  # by host, epoch and service
+        self._executors: dict[RemoteService, Executor] = {}
         self._runs: dict[int, RemoteRun] = {}
         self._guests: dict[str, TaskCaller] = {}  # by host
         bus.handle(self._hear_guest, Submit, Cancel)
@@ -59,21 +66,21 @@ class RemoteTasks:
         if any(heartbeat.is_restarting for heartbeat in hosts.values()):
             broker.expect_a_restart()
         offers = {
-            (id, heartbeat.epoch, name): offer
+            RemoteService(id, heartbeat.epoch, name): offer
             for id, heartbeat in hosts.items()
             for name, offer in heartbeat.offers.items()
         }
-        codecs = {key[2]: Described(each.encoder, each.decoder) for key, each in offers.items()}
+        codecs = {key.name: Described(each.encoder, each.decoder) for key, each in offers.items()}
         broker.set_remote_codecs(codecs)
         for key in self._executors.keys() - offers.keys():
             executor = self._executors.pop(key)
             self._runs = {
                 id: run for id, run in self._runs.items() if run.batch.executor is not executor
             }
-            broker.dispatchers[key[2]].lose(executor)
+            broker.dispatchers[key.name].lose(executor)
         for key, offer in offers.items():
             if offer.workers or key in self._executors:
-                self._update_executor(key, hosts[key[0]].node, offer)
+                self._update_executor(key, hosts[key.host].node, offer)
         for host in self._guests.keys() - hosts.keys():
             self._guests.pop(host).hang_up()
         for dispatcher in list(broker.dispatchers.values()):
@@ -87,9 +94,7 @@ class RemoteTasks:
                 self._bus.send(remote.host, Cancel(id))
                 self._hear_answer(remote.host, msgspec.structs.replace(timed_out(job.work), id=id))
 
-    def _update_executor(
-        self, key: tuple[str, int, str], node: Node, offer: wire.ServiceOffer
-    ) -> None:
+    def _update_executor(self, key: RemoteService, node: Node, offer: wire.ServiceOffer) -> None:
         id, _, service = key
         dispatcher = self._broker.dispatchers[service]
 

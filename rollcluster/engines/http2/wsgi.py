@@ -4,7 +4,6 @@ That goes through a socket pair. So threads, queues, limits, timeouts and slow c
 stream just what they are for any request. One thread does it for all of a worker's sessions.
 """
 
-import _socket
 import logging
 import os
 import select
@@ -17,7 +16,7 @@ import zttp
 from zttp import H2ErrorCode
 
 from rollcluster.common import native
-from rollcluster.common.descriptors import lift, open_socket
+from rollcluster.common.descriptors import open_socket, socket_pair
 from rollcluster.engines.http2.session import (
     HIGH_WATER,
     Http2Session,
@@ -202,7 +201,7 @@ class InnerConnection:
     """Our end of a socket pair to the engine, which carries one stream after another."""
 
     def __init__(self, session: WsgiSession) -> None:
-        ours, theirs = (lift(end.detach()) for end in _socket.socketpair())  # never gevent's
+        ours, theirs = socket_pair()
         self.rests_until = 0.0
         self._session = session
         self._sock = open_socket(ours)
