@@ -19,7 +19,7 @@ MASTERS_SIDE = ("master", "control", "fleet", "cache.server", "tasks.server")
 PURE = (
     "master.rollout", "tasks.server.dispatch", "tasks.server.estimates", "fleet.state",
     "fleet.snapshots", "cache.state", "cache.memory", "cache.server.options", "cache.locks",
-    "cache.listing", "master.incidents", "control.rollback",
+    "cache.limits", "master.incidents", "control.rollback",
 )  # fmt: skip
 IMPURE = {"asyncio", "logging", "select", "signal", "socket", "subprocess", "threading", "time"}
 
@@ -37,6 +37,7 @@ def named_by(node):
 
 
 def within(names, parts):
+    assert {f"rollcluster.{part}" for part in parts} <= TREES.keys()
     prefixes = tuple(f"rollcluster.{part}." for part in parts)
     return sorted(name for name in names if f"{name}.".startswith(prefixes))
 
@@ -84,7 +85,7 @@ def test_the_pure_modules_import_no_clock_and_no_io():
 def test_engines_and_nats_are_named_only_by_their_own_code():
     homes = {
         "gunicorn": ["peers"],
-        "uvicorn": ["engines", "peers", "control", "app.single_server"],
+        "uvicorn": ["engines", "peers"],
         "nats": ["fleet"],
     }
     for library, parts in homes.items():
