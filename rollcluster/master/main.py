@@ -168,7 +168,10 @@ async def _stop(master: Master) -> None:
     master.notifier.stopping()
     master.restart.abandon(Failure("the cluster is stopping"))
     await master.shutdown.wait_out_delay()
-    master.resources.stop_listening()
+    resources, connections = master.resources, master.workers.connections
+    if not master.releases.settings.certfile:  # the master speaks no TLS
+        connections.turn_away_backlog(resources.own_listeners(), resources.settings.backlog + 1)
+    resources.stop_listening()
     await master.supervisor.stop()
 
 

@@ -63,6 +63,11 @@ class Resources:
         (self.ipc_listener,) = claims.sockets(key, cleanup, lambda: [new_ipc_listener(cleanup)])
         claims.drop_unclaimed()
 
+    def own_listeners(self) -> list[socket.socket]:
+        """Not those that we were given, whose backlog can wait for the next start."""
+        pairs = zip(self.listeners, self.bound, strict=False)
+        return [listener for listener, address in pairs if not address.startswith("fd://")]
+
     def stop_listening(self) -> None:
         """New clients are refused as soon as the workers have closed their copies too."""
         self._listening.close()

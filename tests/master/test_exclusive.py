@@ -123,7 +123,7 @@ def test_stop_first_covers_what_cannot_be_seen(site):
     assert cluster.get()["version"] == 2
 
 
-def test_a_stop_while_no_worker_serves_answers_the_requests_that_the_master_holds(site):
+def test_a_stop_while_no_worker_serves_answers_the_requests_that_wait(site):
     cluster = site.run("wsgi", "--stop-first", workers=1)
     with cluster.connect() as asking, cluster.connect() as idle:
         assert asking.get()["version"] == idle.get()["version"] == 1
@@ -131,7 +131,10 @@ def test_a_stop_while_no_worker_serves_answers_the_requests_that_the_master_hold
         cluster.begin_reload()
         until(lambda: site.notes("importing"))
         asking.request("GET", "/")
-        assert cluster.stop() == 0
+        with cluster.connect() as unaccepted:
+            unaccepted.request("GET", "/")
+            assert cluster.stop() == 0
+            assert unaccepted.getresponse().status == 503
         assert asking.getresponse().status == 503
         assert idle.sock.recv(1) == b""
 

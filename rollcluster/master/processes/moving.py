@@ -77,6 +77,16 @@ class ConnectionMover:
             idle = [each.as_idle(now) for each in batch]
             self.place(wire.Offer(idle), [each.fd for each in batch], None)
 
+    def turn_away_backlog(self, listeners: Iterable[socket.socket], most: int) -> None:
+        """Before a stop closes them, unless a worker is there to answer what waits."""
+        if any(w.is_web and w.heard < math.inf and not w.is_finishing for w in self._workers):
+            return
+        for listener in listeners:
+            with suppress(OSError):
+                for _ in range(most):
+                    sock, _ = listener.accept()
+                    HeldConnection(sock.detach(), idle_left=0).turn_away()
+
     def tick(self) -> None:
         self.place_held()
         while self._shedding:  # an unused quota would move connections long after the need
