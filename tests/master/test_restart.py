@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
@@ -214,6 +215,26 @@ def test_a_caller_that_waits_on_the_reload_route_is_answered(site, background, u
         expected[0],
         {"generation": generation, "state": expected[1]},
     )
+    cluster.wait_for_log(f"reload complete: generation {generation}")
+
+
+@pytest.mark.thorough
+def test_a_reload_during_a_restart_follows_it_though_many_workers_drain(site):
+    (site.path / "path").mkdir()
+    cluster = site.run("wsgi", "--graceful-timeout=600", workers=1, env={"PYTHONPATH": "path"})
+    with ExitStack() as streams:
+        for _ in range(3):
+            stream = streams.enter_context(cluster.connect())
+            stream.request("GET", "/stream?stubborn=1")
+            streams.enter_context(stream.getresponse())
+            cluster.reload()
+        hold = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)"
+        site.write("path/sitecustomize.py", hold)
+        cluster.control.post("/restart")
+        generation = cluster.control.post("/reload")["generation"]
+        site.write("go", "")
+        cluster.wait_for_log("restart complete")
+        assert len(cluster.pids(state="draining")) >= 3
     cluster.wait_for_log(f"reload complete: generation {generation}")
 
 

@@ -62,6 +62,11 @@ class World:
         self.sent.append(report)
         return self.step()
 
+    def hear_all_but_exits(self):
+        while ready := [due for due in self.due if due[0] != "exited"]:
+            self.due.remove(ready[0])
+            self.hear(ready[0])
+
     def recycle(self, worker, fate):
         if fate == "limit":
             self.spent.add(worker)
@@ -342,12 +347,21 @@ def test_streams_that_never_end_bound_the_number_of_draining_workers():
         world.reload()
         if world.loading:
             world.load()
-        while ready := [due for due in world.due if due[0] != "exited"]:
-            world.due.remove(ready[0])
-            world.hear(ready[0])
+        world.hear_all_but_exits()
     assert list(world.states.values()).count("drain") == 6
     world.settle()
     assert not any(world.outcomes.values())
+
+
+def test_the_rollout_of_a_restart_begins_however_many_workers_drain():
+    world = World.serving(workers=1)
+    for _ in range(3):
+        world.reload()
+        world.load(workers=1)
+        world.hear_all_but_exits()
+    assert world.machine.slots.is_crowded(world.machine.goal())
+    world.replace_machine()
+    assert (world.loading, world.machine.next_generation) == ([5], 6)
 
 
 def test_back_off_doubles_up_to_a_cap():

@@ -60,6 +60,7 @@ class Machine:
         self.scaled = dict(scaled or {})
         self._withheld: set[str] = set()
         self._is_pinned = False
+        self._first_generation = first_generation
         self._generations = first_generation - 1
         self._actions: list[Action] = []
 
@@ -229,7 +230,10 @@ class Machine:
         """Take the next step that is due, and say whether there was one."""
         rollout = self.rollout
         if rollout is None:
-            if self.queued is None or self.restarting or self.slots.is_crowded(self.goal()):
+            if self.queued is None or self.restarting:
+                return False
+            # A restart's rollout cannot wait, or it would absorb the reload that is to follow it.
+            if self.queued != self._first_generation and self.slots.is_crowded(self.goal()):
                 return False
             self.rollout, self.queued = Rollout(self.queued), None
             if self.current and self.current.stop_first:
