@@ -86,7 +86,11 @@ class IpcServer:
 
         def route(message: Message, _: Sequence[int]) -> None:
             forget()
-            self._handlers[type(message)](peer, message, pid)
+            try:
+                self._handlers[type(message)](peer, message, pid)
+            except OSError as error:
+                log.error("the master cannot answer process %d: %s", pid, error.strerror)
+                peer.close()  # or it would wait for the answer
 
         self._unrouted[peer] = pid
         peer.take_over(on_message=route, on_close=forget)

@@ -6,11 +6,15 @@ import resource
 import signal
 import sys
 import time
+from contextlib import closing
 
 import psutil
 import pytest
 
 from rollcluster.common.background import keep_running, spawn
+from rollcluster.wire import cache
+from rollcluster.wire.channel import Channel
+from rollcluster.wire.dial import dial
 from tests.support.site import is_alive, until
 
 
@@ -32,6 +36,21 @@ def test_a_master_out_of_descriptors_backs_off_recovers_and_stops(site, preload)
     master.rlimit(resource.RLIMIT_NOFILE, limits)
     until(lambda: len(cluster.pids()) == 2)
     starve(cluster.log.count("Too many open files") + 1)
+    assert cluster.stop() == 0
+    assert "Traceback" not in cluster.log
+
+
+def test_a_master_that_lacks_descriptors_for_a_greeting_hangs_up(site):
+    cluster = site.run("wsgi", workers=1)
+    master, address = psutil.Process(cluster.pid), cluster.status()["address"]
+    _, hard = master.rlimit(resource.RLIMIT_NOFILE)
+    free = sorted(set(range(1000)) - set(map(int, os.listdir(f"/proc/{cluster.pid}/fd"))))
+    master.rlimit(resource.RLIMIT_NOFILE, (free[3], hard))  # enough to accept, but not to pass any
+    with closing(Channel(dial(address), cache.to_writer)) as channel:
+        channel.send(cache.Join(cache.PROTOCOL, generation=0, options={}, known_master=0))
+        with pytest.raises(EOFError):
+            channel.receive(10)
+    cluster.wait_for_log("Too many open files")
     assert cluster.stop() == 0
     assert "Traceback" not in cluster.log
 
@@ -123,6 +142,47 @@ def test_frozen_templates_services_and_janitors_are_replaced(site):
     assert "the template did not fork web 0 within 4s" in cluster.log
     assert "it was stopped by a signal" in cluster.log
     assert cluster.stop() == 0
+
+
+def test_a_janitor_that_takes_no_input_is_replaced_but_none_starts_after_the_end(site):
+    """In a process of its own, since `Children` reaps every child."""
+    site.write(
+        "main.py",
+        """
+        import asyncio, os, signal, psutil
+        from rollcluster.master.processes.children import Children
+
+        def jam(children):
+            pid, _ = children.janitor
+            os.kill(pid, signal.SIGSTOP)
+            while children.janitor:  # until its socket is full
+                children.set_grace(0)
+            return pid
+
+        def living():
+            return [child.pid for child in psutil.Process().children()]
+
+        async def main():
+            children = Children("test", grace=0)
+            children.tick()
+            # A tick reaps first. A briefing starts the next before the last one is reaped.
+            for replace in children.tick, lambda: children.set_grace(0):
+                last = jam(children)
+                os.waitid(os.P_PID, last, os.WEXITED | os.WNOWAIT)
+                replace()
+                pid, _ = janitor = children.janitor
+                children.tick()
+                assert (children.janitor, living()) == (janitor, [pid])
+            children.kill_all()
+            children.tick()
+            assert (children.janitor, living()) == (None, [])
+
+        asyncio.run(main())
+        """,
+    )
+    result = site.execute(sys.executable, "main.py")
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("the janitor is out of order") == 2
 
 
 def test_sigquit_stops_at_once_with_0_and_spares_only_what_the_app_detached(site, background):
