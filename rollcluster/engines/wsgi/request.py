@@ -149,7 +149,7 @@ class WsgiRequest:
 
     def open_body(self) -> None:
         """Set `wsgi.input`, once it is whole."""
-        if self._spool:
+        if self._spool and self.disk:  # it is empty if the first `spill` has failed
             self.read_body_from(self._spool.reader())
         else:
             self.environ["wsgi.input"] = io.BytesIO(self.take_body())

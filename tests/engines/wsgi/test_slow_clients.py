@@ -310,6 +310,22 @@ def test_a_full_disk_costs_the_stalled_first_and_then_gives_507(serve, monkeypat
     logged("No space left on device")
 
 
+def test_a_body_that_could_not_go_to_disk_stays_in_memory(serve, monkeypatch, limits):
+    has_failed = threading.Event()
+
+    def append_to_full_disk(spool, data):
+        has_failed.set()
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(buffers.Spool, "append", append_to_full_disk)
+    limits(MEMORY_KEPT=0)
+    body = LARGE[:100_000]
+    client = serve(app).send(post(body)[:-1])
+    assert has_failed.wait(30)
+    client.sock.sendall(body[-1:])
+    assert client.next().body == digest(body)
+
+
 def test_a_body_over_max_body_gets_413_at_once(serve):
     served = serve(app, max_body=1000)
     announced = request("/", "Content-Length: 1001", "Expect: 100-continue", method="POST")
