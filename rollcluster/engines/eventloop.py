@@ -54,6 +54,7 @@ def call_in_loop(function: Callable[[], T], settings: Settings) -> T:
 
     loop, context = choose_loop(settings), contextvars.copy_context()
     result = loop.run_until_complete(loop.create_task(call(), context=context))
+    asyncio.set_event_loop(loop)  # a new policy, as from `uvloop.install()`, does not know of it
     for variable, value in context.items():
         variable.set(value)
     return result

@@ -79,6 +79,19 @@ def test_protocols_and_headers(parity):
     assert seen["others"][:2] == (True, b"HTTP/1.1 400")
 
 
+def test_a_factory_that_sets_a_loop_policy_keeps_its_loop(parity):
+    factory = """
+    def make():
+        import asyncio, uvloop
+        asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
+        asgi.loop = asyncio.get_running_loop()
+        return asgi
+    """
+    parity.write("app.py", MIRROR + factory)
+    line = "uvicorn app:make --factory"
+    assert parity.compare(line, lambda server: ask(server, "asgi.loop.is_running()")) is True
+
+
 def test_limits_and_context(parity):
     parity.write(
         "app.py",
