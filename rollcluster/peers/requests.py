@@ -121,7 +121,7 @@ class GunicornReports:
         self._before(self._worker, request)
         if request.headers != headers:
             for name, _ in headers:
-                del environ[_key(name)]
+                environ.pop(_key(name), None)  # under ASGI, every key has the prefix
             for name, value in request.headers:
                 key = _key(name)
                 environ[key] = f"{environ[key]},{value}" if key in environ else value

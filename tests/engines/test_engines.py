@@ -11,7 +11,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect as connect_websocket
 
-from tests.support.site import TlsConnection, UnixConnection, is_alive, until
+from tests.support.site import COMMAND, TlsConnection, UnixConnection, is_alive, until
 from tests.support.tls import make_certificate
 from tests.support.traffic import Traffic, post, read_answer
 
@@ -430,3 +430,10 @@ def test_an_engine_for_the_other_interface_is_refused(site):
         "cannot serve this WSGI app"
         in site.cli("run", "probe:wsgi", "--port=0", "--engine=uvicorn").stderr
     )
+
+
+def test_pre_request_may_add_a_header_to_an_asgi_request_with_a_body(site):
+    site.deploy()
+    site.write("gunicorn.conf.py", "def pre_request(worker, req): req.headers.append(('A', '1'))")
+    cluster = site.launch(COMMAND, "gunicorn", "probe:asgi", "-k", "asgi", "-b", "127.0.0.1:0")
+    assert cluster.eval("1 + 1") == 2
