@@ -1,6 +1,7 @@
-"""Serves in one process, for development on a system other than Linux.
+"""Starts the app in one process, for development on a system other than Linux.
 
-There is no master, so the stores are the process's own, and tasks run in their caller.
+This does a template's part, and the process then goes on as the only worker. There is no master,
+so the stores are the process's own, and tasks run in their caller.
 """
 
 import logging
@@ -22,7 +23,7 @@ from rollcluster.config.load import load
 from rollcluster.errors import AppError, ConfigError
 from rollcluster.logs import handler as logs
 from rollcluster.peers.active import peers
-from rollcluster.runner.single import SingleWorker
+from rollcluster.runner.unsupervised import UnsupervisedWorker
 from rollcluster.settings import Settings
 from rollcluster.tasks.definitions import Tasks
 
@@ -72,7 +73,7 @@ def _serve(app: Application, settings: Settings) -> NoReturn:
         raise ConfigError("there is nothing to run; give an app, a function or a singleton")
 
     hooks.releasing.run()
-    SingleWorker(settings).run(app)
+    UnsupervisedWorker(settings).run(app)
 
 
 def _configure(given: Layer) -> Settings:

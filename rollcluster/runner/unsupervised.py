@@ -35,7 +35,7 @@ _TICK = 0.1
 _RESTART_PAUSE = 1.0
 
 
-class SingleWorker(Lifecycle):
+class UnsupervisedWorker(Lifecycle):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self._settings = settings
