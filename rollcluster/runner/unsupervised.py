@@ -19,7 +19,7 @@ from a2wsgi import WSGIMiddleware
 from rollcluster import hooks
 from rollcluster.app.context import Role, context
 from rollcluster.app.loader import Application, interface_of
-from rollcluster.common import listening, process
+from rollcluster.common import listening, native, process
 from rollcluster.common.activity import ActivityWriter
 from rollcluster.engines.base import EngineSetup, HttpEngine
 from rollcluster.engines.uvicorn.engine import UvicornEngine
@@ -51,13 +51,16 @@ class UnsupervisedWorker(Lifecycle):
             self._live(self._make_http_engine(app, cleanup))
 
     def _make_http_engine(self, app: Application, cleanup: ExitStack) -> HttpEngine:
-        settings = self._settings
+        settings = msgspec.structs.replace(self._settings, control_path="off", max_queue_wait=0)
+        if native.is_patched():  # threads are greenlets then, and uvloop would never let them run
+            settings = msgspec.structs.replace(settings, loop="asyncio")
+        UvicornEngine.check(settings)
         sockets = [listening.listen_for_app(each, settings, cleanup) for each in settings.bind]
         self._urls = [listening.url(each, bool(settings.certfile)) for each in sockets]
         process.drop_privileges(settings.user, settings.group)
         setup = EngineSetup(
             app=app.build(settings),
-            settings=msgspec.structs.replace(settings, control_path="off", max_queue_wait=0),
+            settings=settings,
             listeners=[each.detach() for each in sockets],
             activity=self._activity,
             on_release=lambda connection: os.close(connection.fd),
@@ -67,6 +70,7 @@ class UnsupervisedWorker(Lifecycle):
 
     def _take_signals(self) -> None:
         signals.take_termination(self._terminate)
+        signals.give_back_in_children()
 
     def _terminate(self) -> None:
         self._terminations += 1
@@ -88,17 +92,19 @@ class UnsupervisedWorker(Lifecycle):
 
     def _drain(self, singletons: list[threading.Thread]) -> None:
         """A second signal cuts it short."""
-        self._engine.withdraw()
+        engine = self._engine
+        engine.withdraw()  # not `wind_down`, which needs a kind of socket that a Mac lacks
+        if isinstance(engine, HttpEngine):
+            for listener in engine.listeners:  # or new clients would wait there until the exit
+                listener.close()
         self._begin_drain(self._settings.graceful_timeout)
         notice_ends = time.monotonic() + NOTICE
         while self._terminations == 1 and time.monotonic() < self._deadline:
-            if isinstance(self._engine, HttpEngine):
-                self._engine.close_idle()
-            if time.monotonic() > notice_ends and not can_hear_of_drain():
-                singletons = []
-            if self._has_drained(self._tick()) and not any(
-                thread.is_alive() for thread in singletons
-            ):
+            if isinstance(engine, HttpEngine):
+                engine.close_idle()
+            may_yet_return = can_hear_of_drain() or time.monotonic() < notice_ends
+            awaits_singleton = may_yet_return and any(each.is_alive() for each in singletons)
+            if self._has_drained(self._tick()) and not awaits_singleton:
                 return
             time.sleep(_TICK)
         self._deadline = time.monotonic()

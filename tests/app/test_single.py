@@ -128,9 +128,39 @@ def test_a_stop_waits_for_a_request_but_not_for_idle_clients_nor_a_second_signal
         program.signal(signal.SIGINT)
         assert idle.sock.recv(1) == b""
         assert until(lambda: mac.notes("clock ended"))
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(address).close()
         assert not running.done()
         program.signal(signal.SIGINT)
         assert (program.wait(), mac.notes("life")) == (0, LIFE)
+
+
+def test_an_app_that_patches_with_gevent_is_served(mac):
+    mac.deploy(1, "from gevent import monkey; monkey.patch_all()" + HOOKS)
+    program = mac.spawn(COMMAND, "gunicorn", "probe:wsgi", "-k", "gevent")
+    program.wait_for_log("listening on")
+    with Connection("127.0.0.1", int(mac.env["ROLLCLUSTER_PORT"]), timeout=30) as client:
+        assert client.get()["pid"] == program.pid
+    assert (program.stop(), mac.notes("life")) == (0, LIFE)
+
+
+def test_a_child_that_the_app_forks_can_be_terminated(mac):
+    mac.write(
+        "main.py",
+        """
+        import multiprocessing, os, rollcluster, signal, time
+        def work():
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[5])
+            child.start()
+            child.terminate()
+            child.join()
+            print(child.exitcode)
+            os.kill(os.getpid(), signal.SIGTERM)
+        rollcluster.start(run=work)
+        """,
+    )
+    result = mac.execute(sys.executable, "main.py")
+    assert (result.returncode, result.stdout) == (0, f"{-signal.SIGTERM}\n"), result.stderr
 
 
 def test_a_taken_port_gets_one_line_from_a_script(mac):
