@@ -38,7 +38,8 @@ class Context:
         self.channel: Channel | None = None  # the master's own line to a template or a worker
         # Takes the call of `start()`, if the master runs this script.
         self.on_start: Callable[[Application, dict[str, Any]], NoReturn] | None = None
-        self.inline_services: Mapping[str, Service] | None = None  # if set, tasks run in here
+        # Unless it is None, tasks run in here. If it is empty, the settings file declares them.
+        self.inline_services: Mapping[str, Service] | None = None
         self.has_started = False
         self.is_draining = False
         self.is_drain_watched = False  # the app has read `worker.draining`
@@ -73,13 +74,10 @@ class Context:
         with closing(Channel(self.dial(), decoder)) as channel:
             try:
                 channel.send(question, deadline=time.monotonic() + _ANSWER_TIMEOUT)
-                return channel.receive(math.inf if is_patient else _ANSWER_TIMEOUT)[0]
+                answer, _ = channel.receive(math.inf if is_patient else _ANSWER_TIMEOUT)
+                return answer
             except (OSError, EOFError):
                 raise NotRunning("the cluster's master does not answer") from None
-
-    def run_tasks_inline(self, services: "Mapping[str, Service] | None") -> None:
-        """With no services given, the settings file declares them. None ends this."""
-        self.inline_services = services
 
     def after_fork(self, callback: Callable[[], None]) -> None:
         """Call this in each child. The role is CHILD then, even in one that becomes a worker."""

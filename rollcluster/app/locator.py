@@ -60,7 +60,11 @@ def _listing() -> wire.Listing:
 @functools.lru_cache(1)
 def _decoded(text: str | None) -> wire.Listing:
     if text is None:  # outside a cluster
-        return wire.Listing("", (wire.Node(socket.gethostname(), "", 1, 0, (), (), ()),))
+        host = socket.gethostname()
+        alone = wire.Node(
+            host, app="", weight=1, generation=0, addresses=(), services=(), registered=()
+        )
+        return wire.Listing("", (alone,))
     return msgspec.json.decode(text, type=wire.Listing)
 
 

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -14,6 +15,13 @@ from rollcluster.config.fields import Layer
 from rollcluster.wire.template import Launch
 
 _FLAGS_WITH_VALUES = ("-W", "-X", "--check-hash-based-pycs")
+
+
+class PythonCommand(NamedTuple):
+    flags: tuple[str, ...]  # Python's own
+    target: str = ""  # a script, or a module
+    is_module: bool = False
+    arguments: tuple[str, ...] = ()
 
 
 def environ_at_launch() -> dict[str, str]:
@@ -41,7 +49,7 @@ def _first_variables(size: int) -> dict[str, str]:
 
 
 def describe_script(given: Layer, environ: Mapping[str, str], serves_http: bool) -> Launch:
-    _, is_module, target, arguments = _split_command(sys.orig_argv[1:])
+    _, target, is_module, arguments = _split_command(sys.orig_argv[1:])
     # The script may have changed directory since. Its own path tells where it began.
     began_in = str(sys.modules["__main__"].__file__).removesuffix("/" + target)
     directory = began_in if not is_module and os.path.isdir(began_in) else os.getcwd()
@@ -60,7 +68,7 @@ def describe_command(target: str, is_factory: bool, directory: str, given: Layer
         kind="factory" if is_factory else "app",
         target=target,
         python=_python_as_typed(directory),
-        python_flags=_split_command(sys.orig_argv[1:])[0],
+        python_flags=_split_command(sys.orig_argv[1:]).flags,
         directory=directory,
         serves_http=bool(target),
         given={name: value for name, value in given.items() if name != "conf"},
@@ -68,21 +76,21 @@ def describe_command(target: str, is_factory: bool, directory: str, given: Layer
     )
 
 
-def _split_command(words: list[str]) -> tuple[tuple[str, ...], bool, str, tuple[str, ...]]:
-    """Python's own flags; whether it runs a module; that module or script; and its arguments."""
+def _split_command(words: list[str]) -> PythonCommand:
     flags: list[str] = []
     rest = iter(words)
     for word in rest:
         if not word.startswith("-"):
-            return tuple(flags), False, word, tuple(rest)
+            return PythonCommand(tuple(flags), word, arguments=tuple(rest))
         letters, is_module, module = word.partition("m")
         if is_module and not word.startswith(_FLAGS_WITH_VALUES):  # -m, -um or -mapp
             flags += [letters] if letters != "-" else []
-            return tuple(flags), True, module or next(rest), tuple(rest)
+            target = module or next(rest)
+            return PythonCommand(tuple(flags), target, is_module=True, arguments=tuple(rest))
         if word == "-c":
             break
         flags += [word, next(rest)] if word in _FLAGS_WITH_VALUES else [word]
-    return tuple(flags), False, "", ()
+    return PythonCommand(tuple(flags))
 
 
 def _python_as_typed(directory: str) -> str:

@@ -52,13 +52,16 @@ class Output:
     def capture_output(self) -> None:
         """Make it standard output and error too, which templates inherit."""
         if self._path:
-            self._fds += [os.dup2(self.fd, fd) for fd in (1, 2)]
+            for fd in 1, 2:
+                os.dup2(self.fd, fd)
+                self._fds.append(fd)
 
     def reopen(self) -> None:
+        if not self._path:
+            return
         try:
             for fd in self._fds:
-                if self._path:
-                    reopen(self._path, fd, _MODE)
+                reopen(self._path, fd, _MODE)
         except OSError as error:
             log.error("cannot reopen a log, so the old file stays in use: %s", error)
 

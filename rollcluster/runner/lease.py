@@ -25,7 +25,8 @@ def hold_lease(name: str, on_held: Callable[[], None]) -> None:
     def follow() -> None:
         with suppress(EOFError):
             while True:
-                timer.set(channel.receive()[0].until)
+                lease, _ = channel.receive()
+                timer.set(lease.until)
                 on_held()
 
     native.Thread(follow)

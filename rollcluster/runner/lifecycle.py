@@ -30,9 +30,9 @@ class Lifecycle(ABC):
         self._deadline = math.inf  # the end of the grace period
         self._announcer: native.Thread | None = None  # runs the `on_drain` hooks
         self._failure: BaseException | None = None  # on the second thread
-        self._is_cut = False
-        self._has_served = False
-        self._serving = native.Lock()  # held until the main thread is back from the engine
+        self._is_cut = False  # the engine did not stop when told, so we interrupt the main thread
+        self._has_served = False  # the main thread is back from the engine
+        self._serving = native.Lock()  # held until then, so that the second thread can wait
         self._leaving = native.Lock()
 
     def _live(self, engine: Engine) -> NoReturn:

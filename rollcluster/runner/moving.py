@@ -60,8 +60,8 @@ class MovingConnections:
 
     def adopt(self, offer: Offer, fds: Sequence[int]) -> None:
         # The kernel gives out the lowest free numbers. Leave the last few to the app.
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _RESERVED_FDS
-        count = sum(fd < limit for fd in fds)
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        count = sum(fd < limit - _RESERVED_FDS for fd in fds)
         close_all(fds[count:])
         # Confirm before reading: if we die unconfirmed, the sender must find them untouched.
         self._channel.send(Taken([index < count for index in range(len(offer.connections))]))
@@ -71,4 +71,5 @@ class MovingConnections:
     def give_up(self) -> None:
         """The master is gone. What we offered may have a new owner; the rest is ours again."""
         close_all(connection.fd for connection in self._offered)
-        self._offered, self._answer_due = [], -math.inf
+        self._offered = []
+        self._answer_due = -math.inf  # so `take_back_overdue` takes all that waits, from now on

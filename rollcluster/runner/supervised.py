@@ -82,26 +82,30 @@ class SupervisedWorker(Lifecycle):
             ending.leave(0, time.monotonic() + settings.graceful_timeout)
 
         activity_file, queue, listeners = fds[0], fds[1:4], fds[4:]
-        self._settings, self._request_limit = settings, slot.request_limit
+        self._settings = settings
+        self._request_limit = slot.request_limit
         self._activity = ActivityWriter(activity_file)
         self._holdings.ignore(listeners)
         cache.enter_worker()
-        engine = self._make_engine(slot.pool, app) or self._make_http_engine(app, listeners, queue)
+        engine = self._make_engine(slot.pool, app, listeners, queue)
         on_abort = self._gunicorn.on_abort if self._gunicorn else lambda: None
         self._watchdog = Watchdog(
             engine, self._activity, settings.timeout, self._ask_for_successor, on_abort
         )
         self._live(engine)
 
-    def _make_engine(self, pool: str, app: Application) -> Engine | None:
-        """Unless it is to serve HTTP."""
+    def _make_engine(
+        self, pool: str, app: Application, listeners: Sequence[int], queue: Sequence[int]
+    ) -> Engine:
         if pool.startswith(wire.SINGLETON):
             singleton = hooks.singletons[pool.removeprefix(wire.SINGLETON)]
             lock = os.path.join(discovery.make_home(), f"{self._cluster}.{pool}.lock")
             return FunctionEngine(singleton, lock, lease=pool if self._settings.cluster else None)
         if pool.startswith(wire.SERVICE):
             return TaskEngine(pool.removeprefix(wire.SERVICE), self._settings)
-        return FunctionEngine(app.function) if app.function else None
+        if app.function:
+            return FunctionEngine(app.function)
+        return self._make_http_engine(app, listeners, queue)
 
     def _make_http_engine(
         self, app: Application, listeners: Sequence[int], queue: Sequence[int]

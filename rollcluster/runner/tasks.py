@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import socket
 import sys
 import time
 from collections.abc import Awaitable
@@ -53,7 +54,7 @@ class TaskEngine(Engine):
     def serve(self) -> None:
         with suppress(EOFError, ConnectionError):
             while True:
-                order = self._channel.receive()[0]
+                order, _ = self._channel.receive()
                 if isinstance(order, wire.Submit):
                     self._channel.send(self._run(order))
                 else:
@@ -75,7 +76,7 @@ class TaskEngine(Engine):
         self._stopped.set()
         # Not through the channel's own socket, which may be gevent's and bound to the main thread.
         with suppress(OSError), borrowed_socket(self._channel.fileno()) as sock:
-            sock.shutdown(0)
+            sock.shutdown(socket.SHUT_RD)
         return self._work is None
 
     def running(self) -> set[object]:

@@ -58,7 +58,7 @@ def main() -> None:
         sys.exit(wire.WRONG_VERSION)
     channel = Channel(socket.socket(fileno=fd), template.to_template)
     try:
-        order = channel.receive()[0]
+        order, _ = channel.receive()
     except EOFError:  # the master could not start, and has said why
         return
     Boot(channel, order).run()
