@@ -179,12 +179,13 @@ def _hosts(hosts: list[Json], now: float) -> str:
 def _incidents(status: Json) -> str:
     """Those of other hosts too. An upgrade replaces this command before the master, hence `get`."""
     hosts = status["fleet"]["hosts"] if status["fleet"] else []
-    found = [("", incident) for incident in status.get("incidents", ())]
+    found = list(status.get("incidents", ()))
     for host in hosts:
-        found += ((f" on {host['name']}", each) for each in host["health"].get("incidents", ()))
-    found.sort(key=lambda each: (each[1]["end"] is None, each[1]["start"]))
+        found += (each | {"host": host["name"]} for each in host["health"].get("incidents", ()))
+    found.sort(key=lambda incident: (incident["end"] is None, incident["start"]))
     lines = []
-    for where, incident in found[-_ROWS:]:
+    for incident in found[-_ROWS:]:
+        where = f" on {incident['host']}" if "host" in incident else ""
         start, end = clock(incident["start"]), incident["end"]
         when = f"from {start} to {clock(end)}" if end else f"since {start}"
         if incident["latest"] == incident["start"]:

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator, Sequence
 
 from rollcluster.common.activity import Activity
-from rollcluster.common.listening import waiting_at
 from rollcluster.control.model import Cause, Crash, HostHealth, Incident, PoolStatus, State
 from rollcluster.master.processes.supervisor import Supervisor
 from rollcluster.master.processes.worker import WorkerProcess
@@ -81,10 +80,6 @@ class Health:
                 is_failing=any(map(self._crash_loop, empty)),
             )
         return pools
-
-    def backlog(self) -> int:
-        listeners = self._supervisor.resources.listeners
-        return sum(waiting_at(each) for each in listeners if each.fileno() >= 0)
 
     def _state(self, problems: Sequence[str]) -> State:
         machine, release = self._machine, self._releases.current
@@ -166,7 +161,8 @@ class Health:
     def _overload(self) -> str | None:
         activities = [worker.activity() for worker in self._serving() if worker.is_web]
         is_full = bool(activities) and all(map(_has_all_threads_held, activities))
-        if is_full and (self.backlog() or any(activity.queued for activity in activities)):
+        is_queuing = any(activity.queued for activity in activities)
+        if is_full and (is_queuing or self._supervisor.resources.backlog()):
             return f"every thread has been busy for over {NOTABLE:g}s, and requests wait"
         slowest = self._statistics.queue_wait.p90
         if slowest and slowest > SLOW_QUEUE:

@@ -34,7 +34,7 @@ class Claims:
             with suppress(OSError):
                 os.unlink(path)
 
-    def take_over(self, key: str, cleanup: ExitStack) -> Claim | None:
+    def inherit(self, key: str, cleanup: ExitStack) -> Claim | None:
         """The caller is to close the descriptors. The file goes at the cleanup."""
         claim = self._inherited.pop(key, None)
         if claim:
@@ -58,7 +58,7 @@ class Claims:
         open_new: Callable[[], list[socket.socket]],
         path: str | None = None,
     ) -> list[socket.socket]:
-        if claim := self.take_over(key, cleanup):
+        if claim := self.inherit(key, cleanup):
             return [cleanup.enter_context(socket.socket(fileno=fd)) for fd in claim.fds]
         opened = open_new()
         self.add(key, Claim(tuple(sock.fileno() for sock in opened), path))

@@ -31,8 +31,8 @@ class SourceFile(Struct, frozen=True, array_like=True):
         with suppress(OSError):
             if os.stat(path).st_ctime_ns == self.changed_ns:
                 return True
-        found = read_source(path)
-        return found is not None and found[0].checksum == self.checksum
+            return zlib.crc32(Path(path).read_bytes()) == self.checksum
+        return False
 
 
 class Fingerprint(Struct, frozen=True):

@@ -42,7 +42,7 @@ class Registration:
         # For each control socket that replaces a removed one.
         self.on_new_socket: Callable[[socket.socket], object] = lambda _: None
 
-        if (claim := claims.take_over(self._record_key, self._files)) and claim.path:
+        if (claim := claims.inherit(self._record_key, self._files)) and claim.path:
             self._record_fd, self._record_path = claim.fds[0], Path(claim.path)
             self._files.callback(os.close, self._record_fd)
         else:

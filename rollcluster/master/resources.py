@@ -50,7 +50,7 @@ class Resources:
             mode = "660" if settings.control_group else "600"
             address = f"unix:{settings.control_socket}"
             self.control_socket = self._listen("control", address, mode, settings.control_group)
-        if settings.pid and not claims.take_over(f"pid {settings.pid}", cleanup):
+        if settings.pid and not claims.inherit(f"pid {settings.pid}", cleanup):
             claims.add(f"pid {settings.pid}", Claim(path=write_pid_file(settings.pid, cleanup)))
 
         process.drop_privileges(settings.user, settings.group)
@@ -62,6 +62,10 @@ class Resources:
         key = f"ipc {wire.VERSION} {os.geteuid()}"
         (self.ipc_listener,) = claims.sockets(key, cleanup, lambda: [new_ipc_listener(cleanup)])
         claims.drop_unclaimed()
+
+    def backlog(self) -> int:
+        """How many connections no worker has accepted yet."""
+        return sum(listening.waiting_at(each) for each in self.listeners if each.fileno() >= 0)
 
     def own_listeners(self) -> list[socket.socket]:
         """Not those that we were given, whose backlog can wait for the next start."""
@@ -92,7 +96,7 @@ class Resources:
 
     def _open_log(self, path: str) -> int:
         key = f"log {path}"
-        claim = self.claims.held.get(key) or self.claims.take_over(key, self._cleanup)
+        claim = self.claims.held.get(key) or self.claims.inherit(key, self._cleanup)
         if claim is None:
             self.claims.add(key, claim := Claim((open_log(path),)))
         return claim.fds[0]

@@ -19,7 +19,8 @@ def dial(address: str) -> socket.socket:
     except OSError as error:
         sock.close()
         raise NotRunning(f"the cluster's master does not answer: {error.strerror}") from None
-    if credentials(sock)[1] != os.geteuid():
+    _, uid = credentials(sock)
+    if uid != os.geteuid():
         sock.close()
         raise NotRunning("the cluster belongs to another user; run this as that user")
     return sock

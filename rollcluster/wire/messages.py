@@ -68,7 +68,7 @@ class Accept(Message):
 
 
 class Park(Message):
-    """Stop accepting and hand all connections over, but stay fit to accept again."""
+    """Stop accepting and let all connections move, but stay fit to accept again."""
 
 
 class Drain(Message):

@@ -153,7 +153,7 @@ def test_a_janitor_that_takes_no_input_is_replaced_but_none_starts_after_the_end
         from rollcluster.master.processes.children import Children
 
         def jam(children):
-            pid, _ = children.janitor
+            pid = children.janitor.pid
             os.kill(pid, signal.SIGSTOP)
             while children.janitor:  # until its socket is full
                 children.set_grace(0)
@@ -170,9 +170,9 @@ def test_a_janitor_that_takes_no_input_is_replaced_but_none_starts_after_the_end
                 last = jam(children)
                 os.waitid(os.P_PID, last, os.WEXITED | os.WNOWAIT)
                 replace()
-                pid, _ = janitor = children.janitor
+                janitor = children.janitor
                 children.tick()
-                assert (children.janitor, living()) == (janitor, [pid])
+                assert (children.janitor, living()) == (janitor, [janitor.pid])
             children.kill_all()
             children.tick()
             assert (children.janitor, living()) == (None, [])

@@ -15,6 +15,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from rollcluster.master.processes import janitor
 from rollcluster.master.processes.janitor import signal_group
@@ -25,13 +26,24 @@ _PR_SET_CHILD_SUBREAPER = 36
 _KILL_WAIT = 2.0  # a process in uninterruptible sleep outlasts even SIGKILL
 
 
+class Janitor(NamedTuple):
+    """The master's handle on the process of janitor.py."""
+
+    pid: int
+    input: int  # a restart keeps this open, or the janitor would take its end for our death
+
+    def end(self) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGKILL)  # first, as the end of its input sets it off
+        os.close(self.input)
+
+
 class Children:
     def __init__(self, cluster: str, grace: float, groups: Iterable[int] = ()) -> None:
         # Workers whose template has died, and what apps leave behind, become our children.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self.groups = set(groups)
-        # Its pid and its input. A restart keeps that open, or it would take it for our death.
-        self.janitor: tuple[int, int] | None = None
+        self.janitor: Janitor | None = None
         self.on_exit: Callable[[int, int], None] = lambda pid, code: None
         self._exits: dict[int, asyncio.Future[int]] = {}
         self._cluster = cluster
@@ -64,10 +76,11 @@ class Children:
 
     def reap(self) -> None:
         with suppress(ChildProcessError):
-            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-                pid, code = reaped[0], os.waitstatus_to_exitcode(reaped[1])
-                if self.janitor and pid == self.janitor[0]:
-                    os.close(self.janitor[1])
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG):
+                pid = ended.si_pid
+                code = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+                if self.janitor and pid == self.janitor.pid:
+                    os.close(self.janitor.input)
                     self.janitor = None
                 if (exited := self._exits.pop(pid, None)) and not exited.done():
                     exited.set_result(code)
@@ -81,10 +94,10 @@ class Children:
             self.groups -= empty
             self._brief_janitor()
 
-    def relieve(self, pid: int, fd: int) -> None:
+    def relieve(self, last: Janitor) -> None:
         """End the last master's janitor, once ours is on duty."""
         self._brief_janitor()
-        _end_janitor(pid, fd)
+        last.end()
 
     def kill_all(self) -> None:
         self._has_killed_all = True  # the loop may turn once more, and must start no janitor
@@ -93,34 +106,34 @@ class Children:
         for group in ending:
             signal_group(group, signal.SIGKILL)
         if self.janitor:
-            _end_janitor(*self.janitor)
-            ending.append(self.janitor[0])
+            self.janitor.end()
+            ending.append(self.janitor.pid)
             self.janitor = None
         deadline = time.monotonic() + _KILL_WAIT
         for group in ending:
             with suppress(ChildProcessError):
                 while time.monotonic() < deadline:
-                    if not os.waitpid(-group, os.WNOHANG)[0]:
+                    if not os.waitid(os.P_PGID, group, os.WEXITED | os.WNOHANG):
                         time.sleep(0.002)
 
     def _brief_janitor(self) -> None:
-        """If this fails, the next tick starts another."""
+        """Start one if there is none. One that takes no input is ended, and a tick replaces it."""
         if self._has_killed_all:
             return
         line = " ".join(map(str, [self._grace, *self.groups, "\n"])).encode()
         try:
             self.janitor = self.janitor or _start_janitor(self._cluster)
-            os.write(self.janitor[1], line)
+            os.write(self.janitor.input, line)
             self._has_complained = False
         except OSError as error:
             if not self._has_complained:
                 log.warning("the janitor is out of order, and will be replaced: %s", error.strerror)
             if self.janitor:
-                _end_janitor(*self.janitor)
+                self.janitor.end()
             self.janitor, self._has_complained = None, True
 
 
-def _start_janitor(cluster: str) -> tuple[int, int]:
+def _start_janitor(cluster: str) -> Janitor:
     command = [sys.executable, "-I", "-S", janitor.__file__, f"rollcluster[{cluster}] janitor"]
     ours, theirs = socket.socketpair()
     with ours, theirs:
@@ -133,13 +146,7 @@ def _start_janitor(cluster: str) -> tuple[int, int]:
         pid = os.posix_spawn(
             sys.executable, command, os.environ, file_actions=files, setpgroup=0, setsigmask=blocked
         )
-        return pid, ours.detach()
-
-
-def _end_janitor(pid: int, fd: int) -> None:
-    with suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGKILL)  # first, as the end of its input sets it off
-    os.close(fd)
+        return Janitor(pid, ours.detach())
 
 
 def describe_exit(code: int | None) -> str:

@@ -20,7 +20,8 @@ class Loader:
     def __init__(
         self, releases: Releases, workers: Workers, hooks_have_run_for: int | None
     ) -> None:
-        self._hooks_have_run_for = hooks_have_run_for  # a generation, in the trial of a restart
+        """`hooks_have_run_for` is the generation whose before_release a restart's trial has run."""
+        self._hooks_have_run_for = hooks_have_run_for
         self._releases = releases
         self._workers = workers
 

@@ -7,7 +7,6 @@ import os
 import socket
 from collections.abc import Iterator
 
-from rollcluster.common.listening import waiting_at
 from rollcluster.master.processes.adoption import RunningTemplate
 from rollcluster.master.processes.children import Children
 from rollcluster.master.processes.failures import ReleaseError
@@ -79,9 +78,7 @@ class Templates:
         was_scaled = generation == last_generation and wanted != last_wanted
         self._last_size = generation, wanted
         for host in self._with_hooks()[:1]:
-            listeners = self.resources.listeners
-            backlog = sum(waiting_at(each) for each in listeners if each.fileno() >= 0)
-            host.peer.send(wire.Census(wanted, serving, backlog, was_scaled))
+            host.peer.send(wire.Census(wanted, serving, self.resources.backlog(), was_scaled))
 
     async def stop(self, patience: float) -> None:
         """The last worker has exited. `patience` is for `on_exit`."""

@@ -56,7 +56,7 @@ class WorkerProcess:
         self.usage: Usage | None = None
         self.created = time.monotonic()
         self.forked = math.inf
-        self.began = math.inf  # the part of its start that is under way: its import, or its startup
+        self.began = math.inf  # of its import, and then of its startup
         self.start_seconds = 0.0  # its import and its startup together
         self.kept: KeptModules = {}  # what it imports from memory
         self.request_limit = 0
@@ -179,9 +179,9 @@ class WorkerProcess:
 
     @property
     def can_be_handed_over(self) -> bool:
-        is_settled = self.heard < math.inf and not (self.failure or self.is_gone or self._offers)
+        is_at_work = self.heard < math.inf and not (self.failure or self.is_gone or self._offers)
         peer = self._peer
-        return is_settled and peer is not None and not peer.closed and peer.is_between_messages
+        return is_at_work and peer is not None and not peer.closed and peer.is_between_messages
 
     def hand_over(self) -> RunningWorker:
         assert self.pid and self._peer and self._crash_file and self._activity_file  # noqa: PT018
@@ -246,6 +246,11 @@ class WorkerProcess:
         if self._peer:
             self._peer.send(message, fds)
 
+    def send_signal(self, number: int) -> None:
+        if self.pid and not self.is_gone:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
     # What it is doing
 
     def read_all(self) -> None:
@@ -305,11 +310,6 @@ class WorkerProcess:
         if self._crash_file is not None and not self.failure and not self.is_gone:
             os.ftruncate(self._crash_file, 0)
             os.lseek(self._crash_file, 0, os.SEEK_SET)  # the worker shares this position
-
-    def send_signal(self, number: int) -> None:
-        if self.pid and not self.is_gone:
-            with suppress(ProcessLookupError):
-                os.kill(self.pid, number)
 
     def _hear(self, message: Message, fds: Sequence[int]) -> None:
         match message:

@@ -13,6 +13,7 @@ import msgspec
 from rollcluster.common.background import wait_until
 from rollcluster.master.parts import Master
 from rollcluster.master.processes.adoption import RunningProcesses
+from rollcluster.master.processes.children import Janitor
 from rollcluster.master.processes.failures import failure_of
 from rollcluster.master.processes.release import Release, resolve_directory
 from rollcluster.master.restart import changes
@@ -66,7 +67,7 @@ def commit(master: Master, state: RestartState) -> None:
     """The steps of taking over that cannot be taken back. None of them can end the master."""
     master.resources.claims.own()
     if state.janitor:
-        master.supervisor.children.relieve(*state.janitor)
+        master.supervisor.children.relieve(Janitor(*state.janitor))
     master.cache.commit()
     master.directory.refresh()
     try:
@@ -119,14 +120,15 @@ def _execute(master: Master, successor: Successor) -> NoReturn:
 
 def _gather(master: Master, successor: Successor) -> tuple[RestartState, list[int]]:
     """With the descriptors that the state names."""
+    children = master.supervisor.children
     state = msgspec.structs.replace(
         successor.state,
         verdict_file=None,
         claims=master.resources.claims.held,
         token=master.access.generated,
         connections=tuple(master.workers.connections.held),
-        process_groups=tuple(master.supervisor.children.groups),
-        janitor=master.supervisor.children.janitor,
+        process_groups=tuple(children.groups),
+        janitor=children.janitor,
         serving=master.releases.serving,
         previous=master.releases.previous,
         hooks_have_run=successor.verdict.hooks_have_run,
@@ -141,7 +143,8 @@ def _gather(master: Master, successor: Successor) -> tuple[RestartState, list[in
     )
     fds = [connection.fd for connection in state.connections]
     fds += (fd for claim in state.claims.values() for fd in claim.fds)
-    fds += state.janitor[1:] if state.janitor else ()
+    if children.janitor:
+        fds.append(children.janitor.input)
     if successor.verdict.adopts_workers:
         processes = _running_processes(master)
         unrouted = master.ipc.hand_over(master.service.waiting)

@@ -56,7 +56,7 @@ class Machine:
         self.queued: int | None = None
         self.stopping = False
         self.restarting = False
-        # Each scaled pool's configured size and its own, which holds until the former changes.
+        # By pool: the configured size, and the size that overrides it until a release changes it.
         self.scaled = dict(scaled or {})
         self._withheld: set[str] = set()
         self._is_pinned = False
@@ -293,7 +293,11 @@ class Machine:
             rollout.reached += [self._next_slot(remaining, plan)] if self.current else remaining
         else:
             self.current, rollout.stage = plan, Stage.COMMITTING
-            self.scaled = {p: s for p, s in self.scaled.items() if plan.sizes.get(p) == s[0]}
+            self.scaled = {
+                pool: (configured, size)
+                for pool, (configured, size) in self.scaled.items()
+                if plan.sizes.get(pool) == configured
+            }
         return True
 
     def _next_slot(self, remaining: list[Slot], plan: Plan) -> Slot:

@@ -140,8 +140,8 @@ class Broker:
         """Those of the control API and between hosts, which cannot go on in another master."""
 
         def only_brief_ones_run() -> bool:
-            now = time.monotonic()
-            return all(now - batch.began < _BRIEF for batch in self._outside_work()[1])
+            _, running = self._outside_work()
+            return all(time.monotonic() - batch.began < _BRIEF for batch in running)
 
         await wait_until(only_brief_ones_run, timeout)  # meanwhile no other call is held up
         self.is_leaving = True
@@ -280,7 +280,7 @@ class Broker:
             dispatcher = self.dispatchers[name]
             executors = sorted((e for e in dispatcher.executors if e.is_open), key=Executor.rank)
             tasks = {task for executor in executors for task in executor.tasks}
-            size = declared[name][1] if name in declared else None
+            _, size = declared.get(name, (None, None))
             serving = len({executor.number for executor in executors if not executor.host})
             described[name] = ServiceStatus(
                 state=_state(size, serving),
@@ -297,21 +297,22 @@ class Broker:
             callback()
 
     def codec_of(self, name: str) -> wire.Described | wire.Fault:
-        if declared := self.declared().get(name):
-            return wire.Described(declared[0].encoder, declared[0].decoder)
+        service, _ = self.declared().get(name, (None, 0))
+        if service:
+            return wire.Described(service.encoder, service.decoder)
         return self.remote_codecs.get(name) or self._unknown(name)
 
     def _refusal(self, name: str, host: str | None) -> wire.Fault | None:
         """Why work for that service and host cannot wait for an executor, if it cannot."""
-        declared = self.declared().get(name)
-        if not host and declared and declared[1]:
+        service, size = self.declared().get(name, (None, 0))
+        if size and not host:
             return None
         executors = self.dispatchers[name].executors if name in self.dispatchers else []
         if any(executor.is_open and host in (None, executor.host) for executor in executors):
             return None
         if self._is_patient and name in self.remote_codecs and host != "":
             return None
-        if not declared and name not in self.remote_codecs:
+        if not service and name not in self.remote_codecs:
             return self._unknown(name)
         where = f" on {host}" if host else ""
         text = f"service {name!r} is not running{where}; run `rollcluster service start {name}`"
