@@ -28,7 +28,8 @@ class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
     expires: float = 0.0  # on the monotonic clock; 0 if it has no lifetime
 
     def has_expired(self, now: float) -> bool:
-        return 0 < self.expires <= now
+        """The moment is negative if a fleet's entry expired before this machine booted."""
+        return self.expires != 0 and self.expires <= now
 
 
 class Options(msgspec.Struct, frozen=True, array_like=True):

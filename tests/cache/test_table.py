@@ -137,6 +137,12 @@ def test_limits_hold_and_a_reader_sees_what_the_changes_say(operations):
         assert not any(entry.expires for each in model.values() for entry in each.values())
 
 
+def test_a_fleets_entry_that_expired_before_this_machine_booted_is_gone():
+    with Rig(3000) as rig:
+        rig.put("plain", "claim", 5, expires=-100.0)
+        assert rig.state.decide(wire.Swap("plain", "claim", None, Entry(1)), 0, 30.0) is True
+
+
 def test_a_read_that_stalls_at_any_step_gives_the_right_value_or_none():
     """Meanwhile the entry is deleted, and another takes its place in memory."""
     for stall_at in range(3):
