@@ -26,6 +26,10 @@ _PAST = {"reload": "reloaded", "rollback": "rolled back"}
 _PRESENT = {"reload": "reloading", "rollback": "rolling back"}
 _ANSWERS_KEPT = 100
 _RESET_WAIT = 5
+_TOO_OLD = (
+    "it runs rollcluster 0.2.0, and might go back too far; "
+    "if the deploy reached it, run `rollcluster rollback` there"
+)
 
 
 class FleetCommands:
@@ -147,7 +151,7 @@ class FleetCommands:
                     record.set_host(name, _PRESENT[kind])
                     record.note(f"waiting for {name}")
                     self._membership.beat_soon()
-                    done = await self._ask(id, wire.Roll(next(self._ids), kind, to))
+                    done = await self._roll_host(id, beat, wire.Roll(next(self._ids), kind, to))
                     outcome = "reloaded" if kind == "reload" else f"rolled back to {done.release}"
                     if done.error:
                         outcome, has_stopped = f"failed: {done.error}", kind == "reload"
@@ -159,6 +163,12 @@ class FleetCommands:
             with suppress(CacheError):
                 await self._cache.put_own("rollout", wire.LastRollout(finished.status, {}))
         record.finish(failure)
+
+    async def _roll_host(self, id: str, beat: wire.Heartbeat, order: wire.Roll) -> wire.Done:
+        # A host of 0.2.0 ignores `to`, and does not tell its code, which `staying` goes by.
+        if order.kind == "rollback" and beat.health.release and not beat.health.code:
+            return wire.Done(order.id, _TOO_OLD)
+        return await self._ask(id, order)
 
     def _reason_to_stop(self, record: RolloutRecord, lease: FleetLease) -> str | None:
         if self._abandoned and self._abandoned.generation == record.generation:
