@@ -20,7 +20,8 @@ log = logging.getLogger("rollcluster")
 EVERYONE = "all"
 VERSION = 2  # part of every subject, so hosts that cannot understand each other never meet
 _ENVELOPE_SIZE = 256
-_LINES_KEPT = 2000  # far more than are alive, so that those of past masters cannot be played again
+# Far more than are alive, so that the messages of past masters cannot be played again.
+_SENDERS_KEPT = 2000
 
 
 class Fragment(msgspec.Struct, array_like=True):
@@ -105,7 +106,7 @@ class Bus:
             return None  # somebody plays it again
         follows = fragment.sequence == self._heard.pop((sender, subject), 0) + 1
         self._heard[sender, subject] = fragment.sequence
-        if len(self._heard) > _LINES_KEPT:
+        if len(self._heard) > _SENDERS_KEPT:
             del self._heard[next(iter(self._heard))]
         earlier = self._partial.get(sender, {}).pop(subject, [])
         if fragment.index and not (follows and fragment.index == len(earlier)):

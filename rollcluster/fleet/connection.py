@@ -34,7 +34,7 @@ Session = Callable[[Client], Coroutine[Any, Any, None]]
 
 
 class _AccountClient(Client):
-    """An account's own limit comes in a second greeting, from which nats-py does not take it."""
+    """Takes an account's own `max_payload` from the second greeting, which nats-py 2.17 ignores."""
 
     async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
         self._max_payload = info.get("max_payload", self._max_payload)

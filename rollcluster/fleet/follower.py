@@ -130,22 +130,25 @@ class Follower:
         self._cache.mark_loaded()
 
     def _mend(self, state: SharedState, values: Values) -> Iterator[None]:
-        """What is to go goes first, to make room. A kept entry is at no moment missing."""
+        """Make the cache hold these entries. One that it has already is at no moment missing.
+
+        Removals come first, to make room.
+        """
         for store in list(self._stores.state.stores):
             for key in self._stores.state.keys(store):
                 if values[store].get(key) is None:
-                    self._apply(wire.Put(store, key, None, 0), False)
+                    self._apply(wire.Put(store, key, value=None, pid=0))
                 self.progress += 1
                 yield
         for store, items in state.stores.items():
             for key, item in items.items():
-                put = wire.Put(store, key, values[store].pop(key), 0, expires=item.expires)
+                put = wire.Put(store, key, values[store].pop(key), pid=0, expires=item.expires)
                 if not _are_alike(self._stores.table.get(store, key), self._entry(put)):
-                    self._apply(put, False)
+                    self._apply(put)
                 self.progress += 1
                 yield
 
-    def _apply(self, record: wire.Put | wire.Publication, is_eviction: bool) -> None:
+    def _apply(self, record: wire.Put | wire.Publication, is_eviction: bool = False) -> None:
         pid = record.pid or os.getpid()
         if isinstance(record, wire.Publication):
             self._stores.relay.published(Published(record.topic, record.value, pid))

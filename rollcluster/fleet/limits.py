@@ -37,7 +37,7 @@ class HostLimits:
     def declaration(self) -> wire.HostDeclaration | None:
         """What this host asks for, unless the log knows it already."""
         state, own = self._follower.state, self._own()
-        declare = wire.HostDeclaration(own.name, None, {})
+        declare = wire.HostDeclaration(own.name, room=None, options={})
         if not self._has_left:
             declare.takeover = f"{self._run} {own.generation}" if own.generation else ""
             room = self._stores.state.limits.max_size

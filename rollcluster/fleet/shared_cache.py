@@ -112,8 +112,8 @@ class SharedCache:
 
     async def put_own(self, key: str, value: object, expected: int | None = None) -> bool:
         data = None if value is None else encode(value)
-        size = cost(key, data or b"")
-        return await self.commit(wire.Put(OWN_STORE, key, data, 0, size, expected=expected))
+        put = wire.Put(OWN_STORE, key, data, pid=0, size=cost(key, data or b""), expected=expected)
+        return await self.commit(put)
 
     async def commit(self, record: wire.Record) -> bool:
         """Write a record, and say whether its condition held."""
@@ -124,7 +124,7 @@ class SharedCache:
         return bool(outcome)
 
     async def pause(self) -> None:
-        """Answer each write that we have taken."""
+        """Take no more writes of processes, and answer each that we have taken."""
         self.is_paused = True
         self._enqueue(QueuedWrite())  # for this host's limits
         await wait_until(lambda: all(each.is_over for each in self._queue), 2)
@@ -196,7 +196,7 @@ class SharedCache:
             if change is None:
                 queued.end(queued.result)
                 return 0
-            put = queued.record = wire.Put(change.store, change.key, None, change.pid)
+            put = queued.record = wire.Put(change.store, change.key, value=None, pid=change.pid)
             if change.key is not None and (entry := change.entry):
                 put.value, put.size = entry.value, cost(change.key, entry.value)
                 put.expires = entry.expires + self._stream.clock_offset if entry.expires else None

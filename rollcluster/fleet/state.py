@@ -44,12 +44,12 @@ class SharedState:
 
     @property
     def needs_compaction(self) -> bool:
-        return self._is_longer_than(2, 1) or bool(self._old_versions)
+        return self._is_longer_than(copies=2, slacks=1) or bool(self._old_versions)
 
     @property
     def must_hold_writes(self) -> bool:
         """Whether the log may not grow until it is compacted."""
-        return self._is_longer_than(3, 2)
+        return self._is_longer_than(copies=3, slacks=2)
 
     def apply(self, logged: wire.LogEntry) -> None:
         for _ in self.apply_in_steps(logged):
@@ -131,7 +131,7 @@ class SharedState:
         while self._expiries and self._expiries[0][0] <= now:
             expires, _, store, key = heapq.heappop(self._expiries)
             if (item := self.stores[store].get(key)) and item.expires == expires:
-                self._remove(store, key, 0, is_eviction=False)
+                self._remove(store, key, pid=0, is_eviction=False)
             yield
         if len(self._expiries) > self.limits.size / 32 + 1000:  # then most are outdated
             outdated, self._expiries = self._expiries, []
@@ -149,7 +149,7 @@ class SharedState:
 
     def _remove(self, store: str, key: Key, pid: int, is_eviction: bool) -> None:
         self._forget(store, key)
-        self.listener(wire.Put(store, key, None, pid), is_eviction)
+        self.listener(wire.Put(store, key, value=None, pid=pid), is_eviction)
 
     def _forget(self, store: str, key: Key) -> None:
         if item := self.stores[store].pop(key, None):
@@ -172,7 +172,8 @@ class SharedState:
         self._compute_limits()
         for name, options in sorted(self.options.items()):
             if options.evict:  # a max_size of 0 refuses writes, but evicts nothing
-                yield from self._evict(self.limits.store(name) if options.max_size else None, 0, 0)
+                store = self.limits.store(name) if options.max_size else None
+                yield from self._evict(store, growth=0, pid=0)
 
     def _compute_limits(self) -> None:
         """A store's options are the latest takeover's, and all must fit on the smallest host."""

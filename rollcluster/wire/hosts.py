@@ -67,7 +67,7 @@ class Done(Message):
     id: int
     error: str | None = None
     traceback: str = ""
-    generation: int = 0  # that a rollout has brought
+    generation: int = 0  # that a rollout has brought; only hosts of 0.2.0 read it
     release: Identity | None = None
 
 

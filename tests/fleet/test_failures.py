@@ -15,7 +15,7 @@ from tests.fleet.workloads import (
     SINGLETON,
     WRITER,
     assert_nothing_acknowledged_is_lost,
-    runners,
+    singleton_runs,
     stop_writing,
     succeeds,
     wait_until_all_write,
@@ -41,7 +41,7 @@ def test_a_partitioned_host_keeps_serving_gives_up_the_singleton_and_catches_up(
     hosts["a"].eval("cache_sync.save('before', 1), cache_sync.save('deleted', 1)")
     until(lambda: all(len(host.eval(ITEMS)) == 2 for host in hosts.values()))
 
-    cut_name = until(lambda: runners(site))[-1][0]
+    cut_name = until(lambda: singleton_runs(site))[-1][0]
     cut, (one, two) = hosts[cut_name], (host for name, host in hosts.items() if name != cut_name)
     with fleet.cut_off(cut_name):
         until(lambda: names(cut) == [cut_name] and cut_name not in names(one), timeout=10)
@@ -50,14 +50,14 @@ def test_a_partitioned_host_keeps_serving_gives_up_the_singleton_and_catches_up(
         assert not succeeds(cut, "cache_sync.save('refused', 1)")
         assert cut.eval("cache_sync.get('before')") == 1
         assert cut.eval("rollcluster.call('jobs.who')['host']") == cut_name
-        until(lambda: runners(site)[-1][0] != cut_name, timeout=90)
+        until(lambda: singleton_runs(site)[-1][0] != cut_name, timeout=90)
         cut.reload()
 
     until(lambda: all(len(names(host)) == 3 for host in hosts.values()), timeout=60)
     until(lambda: succeeds(cut, "cache_sync.save('after', 1)"), timeout=90)
     until(lambda: cut.eval(ITEMS) == one.eval(ITEMS) == two.eval(ITEMS), timeout=60)
     assert set(cut.eval("cache_sync.keys()")) - {"refused"} == {"before", "during", "after"}
-    pids = [pid for _, pid, _ in runners(site)]
+    pids = [pid for _, pid, _ in singleton_runs(site)]
     assert len(set(pids)) == len(pids)
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from tests.fleet.workloads import ITEMS, JOBS, SINGLETON, runners, succeeds
+from tests.fleet.workloads import ITEMS, JOBS, SINGLETON, singleton_runs, succeeds
 from tests.support.fleet import SECRET, STREAM, Fleet, names, wait_until_met
 from tests.support.operator import make_operator
 from tests.support.site import Connection, RemoteError, is_alive, until
@@ -237,14 +237,14 @@ def test_a_host_starts_and_serves_without_nats_and_catches_up(site):
 def test_the_singleton_runs_on_one_host_and_stops_before_its_lease_passes_on(site):
     fleet = Fleet(site)
     hosts = {name: fleet.host(name, "--cluster-lease=3", code=SINGLETON) for name in "abc"}
-    ((first, pid, _),) = until(lambda: runners(site))
-    hosts[first].signal(signal.SIGSTOP)  # its runner lives on, with nobody to tell it anything
-    second = until(lambda: runners(site)[1:])[0][0]
+    ((first, pid, _),) = until(lambda: singleton_runs(site))
+    hosts[first].signal(signal.SIGSTOP)  # its singleton lives on, with nobody to tell it anything
+    second = until(lambda: singleton_runs(site)[1:])[0][0]
     assert not is_alive(int(pid))
     hosts[first].signal(signal.SIGCONT)
     hosts[second].stop()
-    until(lambda: runners(site)[2:], timeout=2.5)  # released, not run out
-    assert len({pid for _, pid, _ in runners(site)}) == len(runners(site)) == 3
+    until(lambda: singleton_runs(site)[2:], timeout=2.5)  # released, not run out
+    assert len({pid for _, pid, _ in singleton_runs(site)}) == len(singleton_runs(site)) == 3
 
 
 def test_reload_and_rollback_go_host_by_host_and_stop_at_the_first_failure(site, background):
@@ -284,14 +284,14 @@ def test_reload_and_rollback_go_host_by_host_and_stop_at_the_first_failure(site,
         deploy(3)
         site.cli("reload", "--all", cwd="b").check_returncode()
         assert [host.get()["version"] for host in hosts] == [3, 3, 3]
-        until(lambda: runners(site)[-1][2] == "3")
+        until(lambda: singleton_runs(site)[-1][2] == "3")
         site.cli("rollback", cwd="b").check_returncode()
         until(lambda: [each["returns_to"] is None for each in plan()] == [False, True, False])
         site.cli("rollback", "--all", cwd="a").check_returncode()
         assert [host.get()["version"] for host in hosts] == [1, 1, 1]
     assert not first.failures + last.failures
-    until(lambda: runners(site)[-1][2] == "1")
-    pids = [pid for _, pid, _ in runners(site)]
+    until(lambda: singleton_runs(site)[-1][2] == "1")
+    pids = [pid for _, pid, _ in singleton_runs(site)]
     assert len(set(pids)) == len(pids)
 
 
@@ -302,14 +302,14 @@ def test_a_restart_in_place_loses_no_shared_call_and_never_doubles_the_singleton
         + "    def status(path): return cache_sync.incr('n') and cache_sync.get('n') and 200"
     )
     a = fleet.host("a", code=code)
-    until(lambda: runners(site))
+    until(lambda: singleton_runs(site))
     b = fleet.host("b", code=SINGLETON)
     with Traffic(a.port, path="/") as traffic:
         site.cli("restart", cwd="a").check_returncode()
-        until(lambda: len(runners(site)) > 1)
+        until(lambda: len(singleton_runs(site)) > 1)
     assert not traffic.failures
     assert b.eval("cache_sync.incr('n', 0)") == len(traffic.answers)
-    pids = [pid for _, pid, _ in runners(site)]
+    pids = [pid for _, pid, _ in singleton_runs(site)]
     assert len(set(pids)) == len(pids)
     until(lambda: other_hosts(b) == [("a", "serving", False)])
 

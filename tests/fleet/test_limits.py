@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.fleet.workloads import ITEMS, SINGLETON, runners, succeeds
+from tests.fleet.workloads import ITEMS, SINGLETON, singleton_runs, succeeds
 from tests.support.fleet import STREAM, Fleet
 from tests.support.site import RemoteError, until
 from tests.support.tls import make_certificate
@@ -50,7 +50,7 @@ def test_a_full_hub_refuses_saves_but_keeps_the_lease_and_takes_deletions(site):
     fleet = Fleet(site, start=False)
     fleet.start_plain_nats("-c", site.write("nats.conf", "jetstream { max_file_store: 12MB }"))
     a = fleet.host("a", "--cluster-lease=3", code=SINGLETON + PAGES)
-    until(lambda: runners(site))
+    until(lambda: singleton_runs(site))
     a.eval("flood(150)")  # more than the hub holds
     fill = "[cache_sync.save(number, 'x' * 100_000) and 0 for number in range({})]"
     with pytest.raises(RemoteError, match=r"CacheFull.*give the hubs more disk"):
@@ -62,7 +62,7 @@ def test_a_full_hub_refuses_saves_but_keeps_the_lease_and_takes_deletions(site):
     until(lambda: len(site.notes("ticks")) > ticks + 150)  # longer than the lease
     a.eval("[cache_sync.delete(number) for number in range(200)]")
     a.eval("cache_sync.save('fits again', 'x' * 500_000) and 0")
-    assert len(runners(site)) == 1
+    assert len(singleton_runs(site)) == 1
 
 
 def test_a_host_that_missed_a_compaction_loads_anew_and_hears_only_what_changed(site):
@@ -107,7 +107,7 @@ def test_lifetimes_and_leases_hold_between_clocks_that_differ_by_a_minute(site):
     hosts.append(fleet.host("joiner"))
     for host in hosts:
         until(lambda host=host: host.eval(ITEMS) == [["early", 1], ["late", 1]], timeout=10)
-    assert len(runners(site)) == 1
+    assert len(singleton_runs(site)) == 1
 
 
 @pytest.mark.parametrize("is_tls_first", [False, True])

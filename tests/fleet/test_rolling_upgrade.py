@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.fleet.workloads import ITEMS, JOBS, SINGLETON, runners
+from tests.fleet.workloads import ITEMS, JOBS, SINGLETON, singleton_runs
 from tests.support import released
 from tests.support.fleet import Fleet, wait_until_met
 from tests.support.site import until
@@ -77,7 +77,7 @@ def test_a_fleet_works_at_each_step_of_an_upgrade(site):
             site.cli("service", "start", "jobs", "--all", cwd=leader).check_returncode()
             until(lambda: all(host.status()["state"] == "serving" for host in hosts))
     assert a.eval("cache_sync.get('count')") == 240
-    pids = [pid for _, pid, _ in runners(site)]
+    pids = [pid for _, pid, _ in singleton_runs(site)]
     assert len(set(pids)) == len(pids) > 1
     assert "Traceback" not in a.log + b.log
 

@@ -41,7 +41,7 @@ def succeeds(host, expression):
     return False
 
 
-def runners(site):
+def singleton_runs(site):
     """Each run of the singleton: its host, pid and version."""
     return [run.split() for run, _ in itertools.groupby(site.notes("ticks"))]
 

@@ -117,7 +117,8 @@ class ClusterLink:
         """The memory is unmapped with the last reference to it."""
         if self.master:
             self.master.close()
-        self.master, self._on_hub, self._on_loops, self._idle = None, None, {}, []
+        self.master = self._on_hub = None
+        self._on_loops, self._idle = {}, []
 
     def _take(self) -> Connection:
         if _is_on_hub():

@@ -75,7 +75,8 @@ class Feed:
                 self.post(watcher.request)
             self.attempt.set_result(None)
             while not self._stopped.is_set():
-                self._watchers.tell(connection.channel.receive()[0])
+                event, _ = connection.channel.receive()
+                self._watchers.tell(event)
         except EOFError:
             if not self._stopped.is_set():
                 self._on_loss(connection.master)

@@ -105,7 +105,7 @@ class Store:
         """All ids, with copies of their values."""
         entries = process_cache.entries(self.name, with_values=True)
         loaded = [(to_id(key), to_data(value, key)) for key, value in entries.items()]
-        return [item for item in loaded if item[1] is not MISSING]
+        return [(id, data) for id, data in loaded if data is not MISSING]
 
     def keys(self) -> list[Id]:
         """All ids."""

@@ -79,7 +79,8 @@ class Relay:
             stores, writer.missed_stores, writer.is_behind = writer.missed_stores, set(), False
             self._begin_again(writer, lambda source: not source.is_topic and source.name in stores)
             while writer.missed_topics:
-                self._send(writer, frame(writer.missed_topics.popitem()[1]))
+                _, last = writer.missed_topics.popitem()
+                self._send(writer, frame(last))
 
     def _count(self, writer: Writer, source: wire.Source, change: int) -> None:
         sources, name = self._topics if source.is_topic else self.stores, source.name

@@ -38,7 +38,7 @@ class RequestsState(msgspec.Struct):
     writers: dict[int, Writer] = {}
     last_writer: int = 0
     claims: list[LockClaim] = []
-    unfinished: list[wire.Asked] = []  # they begin again
+    unfinished: list[wire.Asked] = []  # the next master begins them again
 
 
 class Requests:
@@ -147,7 +147,10 @@ class Requests:
         self._queue.close()
 
     def _turn(self) -> bool:
-        """Say whether it had anything to do, since the next turn settles what this one changed."""
+        """Handle the queue, and do some upkeep. Say whether another turn is needed.
+
+        Any change needs one, since a turn settles only the stamps that it began with.
+        """
         table, writers, file = self._table, self.writers, self._stores.file
         gone, writers.gone = writers.gone, []
         stamps = table.copy_stamps()
@@ -197,7 +200,7 @@ class Requests:
     # Writes
 
     def _save(self, writer: Writer, ticket: int, save: wire.SaveBroadcast) -> None:
-        """Without a ticket it is on credit."""
+        """A save with no ticket awaits no answer, and takes room that its writer has as credit."""
         if ticket or (self._stores.fleet and self._stores.is_shared(save.store)):
             self._write(writer, ticket, save)
             return
@@ -264,7 +267,7 @@ class Requests:
     def _list(self, writer: Writer, ticket: int, request: wire.ListEntries) -> None:
         self._stores.check_loaded(request.store)
         sending = self._send_listing(writer, ticket, request)
-        self._finish_later(wire.Asked(writer.id, ticket, None, request), sending)
+        self._finish_later(wire.Asked(writer.id, ticket, returned=None, request=request), sending)
 
     def _lock(self, writer: Writer, ticket: int, request: wire.LockRequest) -> None:
         if self._stores.fleet and type(request) is wire.Lock and request.must_span_fleet:

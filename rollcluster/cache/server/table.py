@@ -86,9 +86,10 @@ class SharedTable:
 
     @classmethod
     def create(cls, max_size: int) -> "SharedTable":
-        fds = memory_file("rollcluster-cache-versions"), memory_file("rollcluster-cache")
-        os.ftruncate(fds[0], memory.VERSIONS_SIZE)
-        table = cls(TableState(secrets.randbits(63) + 1, *fds))
+        versions_fd = memory_file("rollcluster-cache-versions")
+        os.ftruncate(versions_fd, memory.VERSIONS_SIZE)
+        data_fd = memory_file("rollcluster-cache")
+        table = cls(TableState(secrets.randbits(63) + 1, versions_fd, data_fd))
         for head in range(_DEAD, _WHEEL + 2 * _WHEEL_SIZE, 2):
             table._lists.make_empty(head)
         heads = min(max(max_size // _BYTES_PER_HEAD, _MIN_HEADS), memory.MAX_HEADS)
