@@ -183,7 +183,7 @@ class WsgiEngine(TurnTaker):
         return StatusReport(
             self.activity.requests,
             self.activity.errors,
-            connections=max(len(connections) + sessions, has_backlog),
+            connections=max(len(connections) + sessions, int(has_backlog)),
             movable=sum(each.movable and each not in self._transfers for each in connections),
             blocked=self._scheduler.busy_for() > BLOCKED_AFTER,
         )
