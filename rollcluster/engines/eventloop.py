@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 _LEAST_CANCEL_WAIT = 1.0
 
-_choosers: set[int] = set()  # the processes that have chosen a loop
+_chosen: dict[int, asyncio.AbstractEventLoop] = {}  # by pid
 _emptied: list[asyncio.AbstractEventLoop] = []
 
 
@@ -35,14 +35,16 @@ def choose_loop(settings: Settings) -> asyncio.AbstractEventLoop:
     """The loop that the app has already taken, or else a new one, which becomes the current loop.
 
     uvicorn imports an app inside its loop, so an app may keep what `get_event_loop` gave it then.
+    The first choice holds, since `asyncio.run` or a new policy makes Python forget the loop.
     """
-    loop = _current_loop()
+    loop = _chosen.get(os.getpid())
     # Only `preload always` forks a process that has a loop, and forks cannot share one.
-    is_inherited = settings.preload == "always" and os.getpid() not in _choosers
-    _choosers.add(os.getpid())
-    if loop is None or loop.is_closed() or is_inherited:
+    if loop is None and settings.preload != "always":
+        loop = _current_loop()
+    if loop is None or loop.is_closed():
         loop = _new_loop(settings)
-        asyncio.set_event_loop(loop)
+    asyncio.set_event_loop(loop)
+    _chosen[os.getpid()] = loop
     return loop
 
 
@@ -54,7 +56,6 @@ def call_in_loop(function: Callable[[], T], settings: Settings) -> T:
 
     loop, context = choose_loop(settings), contextvars.copy_context()
     result = loop.run_until_complete(loop.create_task(call(), context=context))
-    asyncio.set_event_loop(loop)  # a new policy, as from `uvloop.install()`, does not know of it
     for variable, value in context.items():
         variable.set(value)
     return result

@@ -143,3 +143,11 @@ def test_start_with_no_web_app_supervises_a_plain_function(site):
     assert cluster.stop() == 0
     assert sorted(site.notes("runs")) == ["(1, 0)", "(1, 1)", "(2, 0)", "(2, 1)"]
     assert len(site.notes("finished")) == 4
+
+
+def test_a_hook_that_runs_a_loop_leaves_the_factory_its_own(site):
+    site.deploy(1, "LOOPS = []\ndef in_factory(): LOOPS.append(asyncio.get_running_loop())")
+    hook = "import asyncio\ndef post_worker_init(worker): asyncio.run(asyncio.sleep(0))"
+    site.write("gunicorn.conf.py", hook)
+    cluster = site.run("probe:create_asgi", "--config=gunicorn.conf.py", workers=1)
+    assert cluster.eval("LOOPS == [asyncio.get_running_loop()]")
