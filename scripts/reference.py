@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from rollcluster.config.fields import fields
-from rollcluster.peers.options import RULES, Ignored, Refused
+from rollcluster.config.options import RULES, Ignored, Refused
 from rollcluster.settings import SECTIONS, Service
 from scripts.pages import DOCS, with_section
 

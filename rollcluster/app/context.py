@@ -6,7 +6,6 @@ import socket
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from rollcluster.errors import NotRunning
@@ -21,16 +20,8 @@ if TYPE_CHECKING:
 _ANSWER_TIMEOUT = 10
 
 
-class Role(Enum):
-    OUTSIDE = auto()  # a test, a script or a command; it has a master only if it attaches
-    IMPORTING = auto()  # a template, or a worker that has no slot yet
-    WORKER = auto()
-    CHILD = auto()  # the app forked it from a template or a worker
-
-
 class Context:
     def __init__(self) -> None:
-        self.role = Role.OUTSIDE
         self.generation = 0
         self.release = ""  # unique across stops and starts, as a generation is not
         self.pool: str | None = None
@@ -80,12 +71,10 @@ class Context:
                 raise NotRunning("the cluster's master does not answer") from None
 
     def after_fork(self, callback: Callable[[], None]) -> None:
-        """Call this in each child. The role is CHILD then, even in one that becomes a worker."""
+        """Call it in each child: one that the app forks, or one that becomes a worker."""
         self._fork_callbacks.append(callback)
 
     def _forked(self) -> None:
-        if self.role is not Role.OUTSIDE:
-            self.role = Role.CHILD
         if self.channel:
             self.channel.close()
             self.channel = None

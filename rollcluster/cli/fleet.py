@@ -28,7 +28,8 @@ def nodes(parser: ArgumentParser, words: list[str]) -> None:
 
 
 def hub(parser: ArgumentParser, words: list[str]) -> None:
-    from rollcluster.config.load import NO_SECRET, check
+    from rollcluster.config.load import NO_SECRET
+    from rollcluster.config.options import check
     from rollcluster.fleet import hub
 
     parser.add_argument("-b", "--bind", default="127.0.0.1:4222", help="HOST:PORT [%(default)s]")

@@ -14,8 +14,7 @@ from rollcluster.config import variables
 from rollcluster.config.apart import apart
 from rollcluster.config.fields import Layer, fields
 from rollcluster.config.files import Files
-from rollcluster.config.options import COMMAND, Reading, without_address
-from rollcluster.config.options import check as check
+from rollcluster.config.options import COMMAND, Reading, check, without_address
 from rollcluster.errors import ConfigError
 from rollcluster.settings import Settings
 

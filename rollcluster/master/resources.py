@@ -10,7 +10,8 @@ from contextlib import ExitStack
 from rollcluster import wire
 from rollcluster.common import listening, process
 from rollcluster.config.files import Files
-from rollcluster.config.load import check, load
+from rollcluster.config.load import load
+from rollcluster.config.options import check
 from rollcluster.errors import ConfigError
 from rollcluster.logs.writer import LogWriter, open_log
 from rollcluster.master import systemd

@@ -13,7 +13,7 @@ from typing import NoReturn
 import msgspec
 
 from rollcluster import hooks
-from rollcluster.app.context import Role, context
+from rollcluster.app.context import context
 from rollcluster.app.loader import Application, interface_of
 from rollcluster.cache.client import lifecycle as cache
 from rollcluster.common import discovery, native, process
@@ -61,7 +61,7 @@ class SupervisedWorker(Lifecycle):
         self._stopping = False
         self._streams_end = math.inf
         self._running_at_drain: set[object] = set()
-        context.role, context.channel = Role.IMPORTING, self.channel
+        context.channel = self.channel
         self.channel.send(wire.Started(os.getpid()))  # the master may signal from now on
         process.set_title(cluster, f"importing g{context.generation}")
 
@@ -73,7 +73,7 @@ class SupervisedWorker(Lifecycle):
             slot = None
         if not isinstance(slot, wire.Assign):  # it is not needed after all
             ending.leave(0, time.monotonic())
-        context.role, context.pool, context.slot = Role.WORKER, slot.pool, slot.index
+        context.pool, context.slot = slot.pool, slot.index
         role = "worker" if slot.pool == wire.WEB else slot.pool
         process.set_title(self._cluster, f"{role} {slot.index} g{context.generation}")
         if slot.pool == wire.BEFORE_RELEASE:

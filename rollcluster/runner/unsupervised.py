@@ -17,7 +17,7 @@ import msgspec
 from a2wsgi import WSGIMiddleware
 
 from rollcluster import hooks
-from rollcluster.app.context import Role, context
+from rollcluster.app.context import context
 from rollcluster.app.loader import Application, interface_of
 from rollcluster.common import listening, native, process
 from rollcluster.common.activity import ActivityWriter
@@ -44,7 +44,7 @@ class UnsupervisedWorker(Lifecycle):
         self._urls: list[str] = []
 
     def run(self, app: Application) -> NoReturn:
-        context.role, context.pool = Role.WORKER, WEB
+        context.pool = WEB
         if not app.serves_http:
             self._live(FunctionEngine(app.function or (lambda: None)))
         with ExitStack() as cleanup:

@@ -24,7 +24,7 @@ from typing import NoReturn
 import msgspec
 
 from rollcluster import engines, hooks, wire
-from rollcluster.app.context import Role, context
+from rollcluster.app.context import context
 from rollcluster.app.loader import Application, from_target, interface_of, warm_frameworks
 from rollcluster.cache.client import lifecycle as cache
 from rollcluster.common import process
@@ -78,7 +78,7 @@ class Boot:
         self._is_in_loop = order.in_loop
         signal.signal(process.QUIT_HOOK_SIGNAL, lambda *_: None)
         atexit.register(ending.flush_channel)  # now, so that it comes after all the app's handlers
-        context.role, context.channel = Role.IMPORTING, channel
+        context.channel = channel
         context.generation, context.release = order.generation, order.release
         # On its first run, a script must not overwrite what the fleet's other hosts have saved.
         if not (order.launch.is_program and order.generation == 1 and order.fixed.cluster):

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from rollcluster.app.context import Role, context
+from rollcluster.app.context import context
 from rollcluster.cache.client.connection import (
     Connection,
     HubConnection,
@@ -167,11 +167,11 @@ class ClusterLink:
                 close_all(fds)
                 return master
             master = self.master = MasterHandles(welcome, fds)
-        if context.role is Role.OUTSIDE or self._watchers.active():
+        if context.is_outside or self._watchers.active():
             self.feed.start()
         return master
 
     def _master_ended(self, master: MasterHandles) -> None:
         """A worker reads on, to finish its requests. A script must find the next master."""
-        if context.role is Role.OUTSIDE and self.master is master:
+        if context.is_outside and self.master is master:
             self.master = None
