@@ -177,7 +177,8 @@ class ActivityWriter:
 def read_activity(fd: int) -> Activity:
     """The master's side. It holds nothing, and never waits for the worker."""
     header = _read_header(fd)
-    size = min(_SLOTS_USED.unpack_from(header, _SLOTS_USED_AT)[0], MAX_SHOWN) * _SLOT.size
+    (used,) = _SLOTS_USED.unpack_from(header, _SLOTS_USED_AT)
+    size = min(used, MAX_SHOWN) * _SLOT.size
     return Activity(
         _running(os.pread(fd, size, _HEADER_SIZE), os.pread(fd, size, _HEADER_SIZE)),
         _histogram(header, _LATENCY_AT),
@@ -229,4 +230,4 @@ def _path_of(target: bytes) -> str:
 
 
 def printable(raw: bytes) -> str:
-    return _UNPRINTABLE.sub(lambda byte: b"%%%02X" % byte[0][0], raw).decode()
+    return _UNPRINTABLE.sub(lambda found: b"%%%02X" % ord(found.group()), raw).decode()

@@ -72,8 +72,9 @@ def _listen_tcp(
 ) -> socket.socket:
     """An IPv6 socket takes IPv4 too, unless one of the addresses beside it does so on its port."""
     family, where = _resolve(address)
+    _, port, *_ = where
     others = [_resolve(other) for other in beside if not other.startswith(("unix:", "fd://"))]
-    is_ipv4_taken = any(kind == socket.AF_INET and at[1] == where[1] for kind, at in others)
+    is_ipv4_taken = port in {taken for kind, (_, taken, *_) in others if kind == socket.AF_INET}
     return socket.create_server(
         where,
         family=family,
@@ -85,8 +86,9 @@ def _listen_tcp(
 def _resolve(address: str) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
     host, port = split_address(address.removeprefix("tcp://"))
     found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    family, _, _, _, where = next((info for info in found if info[0] == socket.AF_INET), found[0])
-    return family, where
+    choices = [(family, where) for family, *_, where in found]
+    ipv4 = [(family, where) for family, where in choices if family == socket.AF_INET]
+    return (ipv4 or choices)[0]
 
 
 def _take_over(address: str) -> socket.socket:

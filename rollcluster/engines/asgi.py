@@ -35,9 +35,9 @@ class Front:
         self._activity = engine.activity
         self._concurrency = concurrency
         self._settings = settings = engine.settings
-        self._limits = Limits(settings)
+        self.limits = Limits(settings)
         self._has_optional_limits = bool(
-            self._limits.checks_head or settings.limit_concurrency or settings.max_queue_wait
+            self.limits.checks_head or settings.limit_concurrency or settings.max_queue_wait
         )
         self.reporter = AsgiReporter(settings)
         routes = engine.control.actions
@@ -104,7 +104,7 @@ class Front:
         for name, value in scope["headers"]:
             if name in _FORWARDING:
                 is_forwarded = True
-            elif name == b"content-length" and int(value) > self._limits.body:
+            elif name == b"content-length" and int(value) > self.limits.body:
                 app = partial(_refuse, BODY_TOO_LARGE)
             elif name == b"transfer-encoding":
                 app = self._serve_chunked
@@ -122,7 +122,7 @@ class Front:
         if 0 < settings.limit_concurrency < self._concurrency():
             return OVERLOADED
         length = len(scope["method"]) + len(target_of(scope)) - len(settings.root_path)
-        return self._limits.check_head(length, scope["headers"])
+        return self.limits.check_head(length, scope["headers"])
 
     async def _serve_chunked(self, scope: Event, receive: Receive, send: Send) -> None:
         """Past max_body the client gets 413, and the app hears that the client has gone."""
@@ -130,10 +130,10 @@ class Front:
 
         async def receive_within_limit() -> Event:
             nonlocal size
-            if size <= self._limits.body:
+            if size <= self.limits.body:
                 event = await receive()
                 size += len(event.get("body", b""))
-                if size <= self._limits.body:
+                if size <= self.limits.body:
                     return event
                 if not has_begun_answer:
                     await _refuse(BODY_TOO_LARGE, scope, receive, send)
@@ -141,14 +141,14 @@ class Front:
 
         async def send_unless_refused(event: Event) -> None:
             nonlocal has_begun_answer
-            if has_begun_answer or size <= self._limits.body:
+            if has_begun_answer or size <= self.limits.body:
                 has_begun_answer = True
                 await send(event)
 
         try:
             await self._app(scope, receive_within_limit, send_unless_refused)
         except Exception:
-            if size <= self._limits.body:  # past the limit, it only reports our disconnect
+            if size <= self.limits.body:  # past the limit, it only reports our disconnect
                 raise
 
     async def _steer(self, scope: Event, send: Send) -> None:

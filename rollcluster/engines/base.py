@@ -18,17 +18,16 @@ from rollcluster.common import native
 from rollcluster.common.activity import ActivityWriter
 from rollcluster.common.descriptors import open_socket
 from rollcluster.engines.forwarding import Proxies
+from rollcluster.engines.proxy_protocol import ProxyRules
 from rollcluster.engines.tls import prepared
 from rollcluster.settings import Settings
 from rollcluster.wire.channel import close_all
-from rollcluster.wire.messages import IdleConnection as IdleConnection
-from rollcluster.wire.messages import StatusReport
+from rollcluster.wire.messages import IdleConnection, StatusReport
 
 # In a stop, a connection that was in use this recently may have a request on its way.
 STOP_LINGER = 0.5
 # How long a client may take over a request's head, however short keep_alive is.
 HEAD_TIMEOUT = 75.0
-LAST_WORD = 1.0  # in a drain, for a WebSocket handler that polls `worker.draining`
 PULSE = 0.25  # how often an event loop shows that it runs
 
 
@@ -175,8 +174,11 @@ class HttpEngine(Engine):
         self.on_release = setup.on_release
         self.tls = prepared()
         self.proxies = Proxies(settings)
+        self.proxy_rules = None if settings.proxy_protocol == "off" else ProxyRules(settings)
         self.control = ControlRoutes(settings)
         self.limit = RequestLimit()
+        # The seconds that WebSockets stay open in a drain, for a handler that polls for it.
+        self.last_word = min(1.0, settings.graceful_timeout / 2)
         self.pulse_due = math.inf  # an event loop moves this on for as long as it runs
 
     def limit_requests(self, count: int, on_reached: Callable[[], None]) -> None:
@@ -207,11 +209,12 @@ class HttpEngine(Engine):
         """A plain TCP connection that only this worker serves, even before it accepts."""
         with socket.create_server(("127.0.0.1", 0)) as listener:
             ours = socket.create_connection(listener.getsockname(), timeout=None)
-            while (accepted := listener.accept())[1] != ours.getsockname():
-                accepted[0].close()
-        accepted[0].setblocking(False)
-        idle_deadline = time.monotonic() + HEAD_TIMEOUT
-        self.adopt(IdleConnection(accepted[0].detach(), idle_deadline), pinned=True)
+            theirs, peer = listener.accept()
+            while peer != ours.getsockname():  # another program has connected first
+                theirs.close()
+                theirs, peer = listener.accept()
+        theirs.setblocking(False)
+        self.adopt(IdleConnection(theirs.detach(), time.monotonic() + HEAD_TIMEOUT), pinned=True)
         return ours
 
     def sweep_listeners(self) -> list[socket.socket]:

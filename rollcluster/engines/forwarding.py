@@ -59,10 +59,14 @@ class Proxies(AllowList):
 
         With `believes_any`, `*` makes every hop ours, as it does under uvicorn.
         """
-        hop, is_ours = None, self.trusts if believes_any else self._is_listed
-        for written in reversed(forwarded_for.split(",")) if self._reads_client else ():
-            hop = _read_hop(written.strip())
-            if not hop or not is_ours(hop[0]):
+        if not self._reads_client:
+            return None
+        is_ours = self.trusts if believes_any else self._is_listed
+        for written in reversed(forwarded_for.split(",")):
+            if not (hop := _read_hop(written.strip())):
+                return None
+            host, _ = hop
+            if not is_ours(host):
                 break
         return hop
 
@@ -80,7 +84,8 @@ class Proxies(AllowList):
             return True
         peer = environ["REMOTE_ADDR"]
         if self._is_listed(peer) and (client := self.client_and_port(environ.get(_FOR, ""))):
-            environ["REMOTE_ADDR"], environ["REMOTE_PORT"] = client[0], str(client[1])
+            host, port = client
+            environ["REMOTE_ADDR"], environ["REMOTE_PORT"] = host, str(port)
         claims = {
             environ[key] == word or (key == _PROTO and self.scheme(environ[key]) == word)
             for key, word in self._secure.items()

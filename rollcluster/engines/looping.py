@@ -13,7 +13,7 @@ import uvicorn
 import uvloop  # noqa: F401  (so that workers have it from the template)
 
 from rollcluster import hooks
-from rollcluster.engines.base import LAST_WORD, PULSE, EngineSetup, HttpEngine
+from rollcluster.engines.base import PULSE, EngineSetup, HttpEngine
 from rollcluster.engines.eventloop import cancel_tasks, choose_loop, empty_loop
 from rollcluster.engines.lifespan import Lifespan
 
@@ -101,14 +101,13 @@ class LoopEngine(HttpEngine):
             self.loop.call_later(PULSE, self._pulse)
 
     async def _announce_drain(self) -> None:
-        began = time.monotonic()
+        close_at = time.monotonic() + self.last_word
         # Libraries such as sse-starlette end their streams by wrapping this method.
         server = uvicorn.Server(uvicorn.Config(self.app, log_config=None, workers=1))
         server.handle_exit(signal.SIGTERM, None)
         await hooks.draining.arun()
         if self.websockets():
-            last_word = min(LAST_WORD, self.settings.graceful_timeout / 2)
-            await asyncio.sleep(began + last_word - time.monotonic())
+            await asyncio.sleep(close_at - time.monotonic())
         self.streams_ended = True
 
     async def _finish(self) -> None:

@@ -32,6 +32,7 @@ class ProxyRules:
     def __init__(self, settings: Settings) -> None:
         self.signatures = _SIGNATURES[settings.proxy_protocol]
         self.allowed = AllowList((*settings.proxy_allow_from, "unix"))
+        self.expects_tls = bool(settings.certfile)
         self._next_warning = 0.0
 
     def warn(self, peer: str, refusal: Refusal) -> None:
@@ -65,6 +66,8 @@ class ProxyHeader:
             return False
         except (ValueError, struct.error):
             self._refuse(_MALFORMED)
+        if self.unparsed and self._rules.expects_tls:
+            raise ConnectionAbortedError  # it is neither a header nor TLS
         return True
 
     def _read_more(self) -> bool:
@@ -126,5 +129,5 @@ def _parse_v2(header: bytes) -> tuple[Endpoint, Endpoint] | None:
     if command == _V2_LOCAL or family not in _V2_ADDRESSES:
         return None
     client, server, client_port, server_port = _V2_ADDRESSES[family].unpack_from(header, _V2_FIXED)
-    hosts = [str(ipaddress.ip_address(each)) for each in (client, server)]
-    return (hosts[0], client_port), (hosts[1], server_port)
+    client, server = (str(ipaddress.ip_address(each)) for each in (client, server))
+    return (client, client_port), (server, server_port)

@@ -107,7 +107,9 @@ class AsgiExchange:
         host, port = scope["client"] or ("", 0)
         client, target = f"{host}:{port}" if host else "", target_of(scope).decode("latin-1")
         self._line = client, scope["method"], target, scope["http_version"]
-        self._logged: WSGIEnvironment | None = None
+        self._seconds = 0.0
+        self._environ: WSGIEnvironment = {}  # for gunicorn's hooks
+        self._logged: WSGIEnvironment | None = None  # for its logger, unless a filter drops it
 
     def begin(self) -> None:
         if gunicorn := self._reporter.gunicorn:
@@ -127,6 +129,7 @@ class AsgiExchange:
             gunicorn.end(self._environ, status, headers, self.sent, seconds, self._logged)
 
     def take_line(self, client: str, method: str, target: str, version: str, status: int) -> None:
+        """The access handler calls this within `end`, with what the app's filters have left."""
         if self._reporter.gunicorn:
             self._logged = self._as_environ(client, method, target, version)
             return

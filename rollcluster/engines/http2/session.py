@@ -141,7 +141,8 @@ class Http2Session(ABC, Generic[S]):
 
     def abandon_streams(self) -> None:
         while self.streams:
-            self.streams.popitem()[1].abandon()
+            _, stream = self.streams.popitem()
+            stream.abandon()
 
     def _leave(self) -> None:
         if not self._began_leaving:
@@ -204,7 +205,7 @@ def request_fields(request: zttp.Request) -> Fields:
     """With the cookies in one field again, as apps expect them."""
     fields = list(request.headers)
     if len(cookies := [value for name, value in fields if name == b"cookie"]) > 1:
-        fields = [field for field in fields if field[0] != b"cookie"]
+        fields = [(name, value) for name, value in fields if name != b"cookie"]
         fields.append((b"cookie", b"; ".join(cookies)))
     return fields
 

@@ -23,14 +23,8 @@ from uvicorn.importer import ImportFromStringError
 from rollcluster.common.descriptors import borrowed_socket, open_socket
 from rollcluster.engines.asgi import App
 from rollcluster.engines.backlog import StopQueue
-from rollcluster.engines.base import (
-    HEAD_TIMEOUT,
-    STOP_LINGER,
-    EngineSetup,
-    IdleConnection,
-)
+from rollcluster.engines.base import HEAD_TIMEOUT, STOP_LINGER, EngineSetup
 from rollcluster.engines.limits import TIMED_OUT
-from rollcluster.engines.proxy_protocol import ProxyRules
 from rollcluster.engines.reporting import added_headers
 from rollcluster.engines.uvicorn import announced
 from rollcluster.engines.uvicorn.protocol import (
@@ -44,7 +38,7 @@ from rollcluster.errors import ConfigError
 from rollcluster.peers.active import peers
 from rollcluster.settings import Settings
 from rollcluster.wire.channel import close_all
-from rollcluster.wire.messages import StatusReport
+from rollcluster.wire.messages import IdleConnection, StatusReport
 
 _PROTOCOL_OPTIONS = {
     *("http", "h11_max_incomplete_event_size", "limit_connection_max_age"),
@@ -73,7 +67,6 @@ class UvicornEngine(ProtocolHost):
         kind = extend(self.config.http_protocol_class)
         self._can_move = kind.can_move and not self.tls
         self._new_protocol = partial(kind, self)
-        self._proxy_rules = None if settings.proxy_protocol == "off" else ProxyRules(settings)
         self._acceptors: list[asyncio.Task[None]] = []  # the PROXY protocol's servers
         self._servers: list[asyncio.Server] = []
         self._served_options: dict[str, Any] = {}
@@ -151,7 +144,7 @@ class UvicornEngine(ProtocolHost):
         self._close_servers()
         self._served_options = options = self._tls_options()
         for listener in self.listeners:
-            if self._proxy_rules:
+            if self.proxy_rules:
                 self._acceptors.append(self.loop.create_task(self._accept_announced(listener)))
                 continue
             server = await self.loop.create_server(
@@ -208,13 +201,11 @@ class UvicornEngine(ProtocolHost):
     def _take_up_new(self, sock: socket.socket) -> None:
         async def connect() -> None:
             new = IdleConnection(-1, time.monotonic() + (self.settings.keep_alive or HEAD_TIMEOUT))
-            if self._proxy_rules:
-                header = await announced.read_header(self._proxy_rules, sock)
+            if self.proxy_rules:
+                header = await announced.read_header(self.proxy_rules, sock)
                 new = new._replace(
                     received=header.unparsed, peer=header.client, server=header.server
                 )
-                if self.tls and header.unparsed:
-                    raise ConnectionAbortedError  # it is neither a header nor TLS
             protocol = partial(self._new_protocol, new)
             await self.loop.connect_accepted_socket(protocol, sock, **self._tls_options())
 

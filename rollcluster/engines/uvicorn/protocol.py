@@ -18,12 +18,12 @@ from uvicorn.server import ServerState
 from rollcluster.engines import unsupported
 from rollcluster.engines.asgi import ANNOUNCED, ARRIVED, Front
 from rollcluster.engines.backlog import StopQueue
-from rollcluster.engines.base import HEAD_TIMEOUT, STOP_LINGER, EngineSetup, IdleConnection
+from rollcluster.engines.base import HEAD_TIMEOUT, STOP_LINGER, EngineSetup
 from rollcluster.engines.http2 import HTTP2_PREFACE
-from rollcluster.engines.limits import Limits
 from rollcluster.engines.looping import LoopEngine
 from rollcluster.engines.tcp import seconds_since_data
 from rollcluster.wire.channel import wait_for
+from rollcluster.wire.messages import IdleConnection
 
 if TYPE_CHECKING:
     Mixin = HttpToolsProtocol
@@ -258,7 +258,7 @@ class OnHttptools(HttpProtocol):
                 data = memoryview(data)[upgrade.args[0] :]
         if self.scope and "method" not in self.scope:  # the parser keeps all of an unfinished head
             self._head_size += size
-            if self._head_size > self.engine.limits.unfinished_head:
+            if self._head_size > self.engine.front.limits.unfinished_head:
                 self._refuse("The request's head is too large.")
 
     def _decline_upgrade(self) -> None:
@@ -299,7 +299,6 @@ class ProtocolHost(LoopEngine):
         self.front = Front(self, lambda: len(self.tasks))
         self.state = ServerState()
         self.tasks = self.state.tasks
-        self.limits = Limits(self.settings)
         self.quota: float = 0  # connections still to release
         self.sessions: set[Any] = set()  # of HTTP/2
         self._arriving: dict[HttpProtocol, float] = {}  # accepted, but not yet in `state`

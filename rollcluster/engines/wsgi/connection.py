@@ -16,12 +16,12 @@ from wsgiref.types import WSGIEnvironment
 
 from rollcluster.common import native
 from rollcluster.common.descriptors import connection_budget
-from rollcluster.engines.base import IdleConnection
 from rollcluster.engines.forwarding import SOCKET_PEER
 from rollcluster.engines.proxy_protocol import Endpoint
 from rollcluster.engines.tcp import seconds_since_data
 from rollcluster.engines.wsgi.request import MAX_REPLAY, RequestRules, WsgiRequest
 from rollcluster.settings import MB
+from rollcluster.wire.messages import IdleConnection
 
 STALL_LIMIT = 75.0  # seconds that a head, body or answer may go without progress
 MAX_READ = MB  # in one turn, so that others get theirs
@@ -83,10 +83,11 @@ class HttpConnection:
         """Take the two ends from a PROXY header. The environ has them by gunicorn's names."""
         if peer and server:
             self.peer, self.server, environ = peer, server, self.environ
+            (peer_host, peer_port), (server_host, server_port) = peer, server
             environ[SOCKET_PEER] = environ["REMOTE_ADDR"]
-            environ["PROXY_PROTOCOL"] = "TCP6" if ":" in peer[0] else "TCP4"
-            environ["REMOTE_ADDR"], environ["REMOTE_PORT"] = peer[0], str(peer[1])
-            environ["PROXY_ADDR"], environ["PROXY_PORT"] = server[0], str(server[1])
+            environ["PROXY_PROTOCOL"] = "TCP6" if ":" in peer_host else "TCP4"
+            environ["REMOTE_ADDR"], environ["REMOTE_PORT"] = peer_host, str(peer_port)
+            environ["PROXY_ADDR"], environ["PROXY_PORT"] = server_host, str(server_port)
 
     def start_tls(self, context: ssl.SSLContext) -> None:
         self.sock = context.wrap_socket(self.sock, server_side=True, do_handshake_on_connect=False)
@@ -120,7 +121,7 @@ class HttpConnection:
         return request.is_ready
 
     def take_request(self) -> WsgiRequest:
-        """The one that is ready. Nothing more may be read until `end_request`."""
+        """Take the request that is ready. Nothing more may be read until `end_request`."""
         assert self.incoming
         if self.incoming.is_whole:
             self.incoming.open_body()
@@ -181,7 +182,7 @@ class HttpConnection:
         return bool(poller.poll(0))
 
     def watch(self, epoll: "select.epoll", events: int) -> None:
-        """Have it reported once."""
+        """Have `epoll` report its next such event, and no later one."""
         try:
             epoll.modify(self.fd, events | select.EPOLLONESHOT)
         except FileNotFoundError:
@@ -205,7 +206,7 @@ class HttpConnection:
 
     def close(self) -> None:
         self.drop_incoming()
-        self.opening = iter(())  # it leads back here
+        self.opening = iter(())  # an unfinished generator would make a cycle
         self.sock.close()
         self._open.discard(self)
 
@@ -221,13 +222,13 @@ class HttpConnection:
         self.close()
 
     def _receive_record(self, size: int) -> bytes:
-        """A whole one, so epoll misses nothing."""
+        """`size` must hold a whole TLS record, since epoll cannot see what OpenSSL keeps."""
         with self._not_blocking():
             return self.sock.recv(size)
         raise BlockingIOError
 
     def _send_records(self, data: memoryview) -> int:
-        """One at a time, since TLS must be offered what it has refused at no less a length."""
+        """A TLS record at a time, since OpenSSL wants all of a refused write offered again."""
         sent = 0
         with self._not_blocking():
             while sent < len(data) and (more := self.sock.send(data[sent : sent + _TLS_RECORD])):

@@ -17,21 +17,14 @@ from typing import Any
 
 from rollcluster.common import descriptors, native
 from rollcluster.engines.backlog import StopQueue
-from rollcluster.engines.base import (
-    LAST_WORD,
-    STOP_LINGER,
-    EngineSetup,
-    IdleConnection,
-    Remedy,
-    Stall,
-)
+from rollcluster.engines.base import STOP_LINGER, EngineSetup, Remedy, Stall
 from rollcluster.engines.limits import TIMED_OUT
 from rollcluster.engines.wsgi.connection import HttpConnection
 from rollcluster.engines.wsgi.context import thread_context
 from rollcluster.engines.wsgi.relay import relay
 from rollcluster.engines.wsgi.turns import TurnTaker
 from rollcluster.wire.channel import close_all
-from rollcluster.wire.messages import StatusReport
+from rollcluster.wire.messages import IdleConnection, StatusReport
 
 BLOCKED_AFTER = 0.1
 _CLOSE_EVERY = 0.05
@@ -109,13 +102,12 @@ class WsgiEngine(TurnTaker):
                 self._scheduler.keep_idle(adopted)
 
     def announce_drain(self) -> None:
-        last_word = monotonic() + min(LAST_WORD, self.settings.graceful_timeout / 2)
+        close_at = monotonic() + self.last_word
         super().announce_drain()
         while any(each.websocket for each in list(self._busy)) and not self._stopped.is_set():
             time.sleep(_CLOSE_EVERY)
-            for response in list(self._busy) if monotonic() > last_word else ():
-                if (sock := response.websocket) and sock.close_for_restart(response.code == 101):
-                    response.websocket = None
+            if monotonic() > close_at:
+                self._close_websockets()
 
     def stop(self) -> bool:
         reason = "the grace period is over (see graceful_timeout)"
@@ -194,6 +186,12 @@ class WsgiEngine(TurnTaker):
                 self._cuts.note("cut a connection: its TLS handshake stalled", connection)
             connection.end_output()
             connection.close()
+
+    def _close_websockets(self) -> None:
+        for response in list(self._busy):
+            sock = response.websocket
+            if sock and sock.close_for_restart(has_switched=response.code == 101):
+                response.websocket = None
 
     def _timeout_error(self) -> BaseException:
         """As under gunicorn. Frameworks let it through, and error trackers report it."""

@@ -10,11 +10,12 @@ from wsgiref.types import WSGIEnvironment
 from rollcluster.common import native
 from rollcluster.common.descriptors import LOW_DESCRIPTORS, lift, open_socket
 from rollcluster.engines.backlog import StopQueue
-from rollcluster.engines.base import HttpEngine, IdleConnection
+from rollcluster.engines.base import HttpEngine
 from rollcluster.engines.http2 import HTTP2_PREFACE
-from rollcluster.engines.proxy_protocol import ProxyHeader, ProxyRules
+from rollcluster.engines.proxy_protocol import ProxyHeader
 from rollcluster.engines.wsgi.connection import HttpConnection
 from rollcluster.engines.wsgi.request import RequestRules
+from rollcluster.wire.messages import IdleConnection
 
 Address = Any  # as the socket module gives it: a tuple for TCP, else a path
 
@@ -25,7 +26,7 @@ class ConnectionFactory:
         self._tls = engine.tls
         self._constant = constant
         self._rules = RequestRules(settings, engine.proxies)
-        self._proxy_rules = None if settings.proxy_protocol == "off" else ProxyRules(settings)
+        self._proxy_rules = engine.proxy_rules
         self._names = {listener: listener.getsockname() for listener in engine.listeners}
         self.open: set[HttpConnection] = set()
         self.unix_listeners = {each for each in engine.listeners if each.family == socket.AF_UNIX}
@@ -76,8 +77,10 @@ class ConnectionFactory:
     def _make(self, sock: socket.socket, peer: Address, server: Address) -> HttpConnection:
         environ = self._constant.copy()
         if isinstance(server, tuple):
-            environ["REMOTE_ADDR"], environ["REMOTE_PORT"] = peer[0], str(peer[1])
-            environ["SERVER_NAME"], environ["SERVER_PORT"] = server[0], str(server[1])
+            peer_host, peer_port = peer[:2]
+            server_host, server_port = server[:2]
+            environ["REMOTE_ADDR"], environ["REMOTE_PORT"] = peer_host, str(peer_port)
+            environ["SERVER_NAME"], environ["SERVER_PORT"] = server_host, str(server_port)
         else:
             environ |= {"REMOTE_ADDR": "", "SERVER_NAME": os.fsdecode(server), "SERVER_PORT": ""}
         return HttpConnection(sock, environ, self._rules, self.open)
@@ -85,7 +88,8 @@ class ConnectionFactory:
     def _listener_of(self, local: Address) -> Address:
         """gunicorn names the server after its listener, which may be a wildcard."""
         if isinstance(local, tuple):
-            wildcard = ("::" if ":" in local[0] else "0.0.0.0", local[1])
+            host, port = local[:2]
+            wildcard = "::" if ":" in host else "0.0.0.0", port
             if any(name[:2] == wildcard for name in self._names.values()):
                 return wildcard
         return local
@@ -96,8 +100,6 @@ class ConnectionFactory:
             header = ProxyHeader(self._proxy_rules, connection.sock, peer)
             while not header.read():
                 yield False
-            if self._tls and header.unparsed:
-                raise ConnectionAbortedError  # it is neither a header nor TLS
             connection.announce(header.client, header.server)
             connection.unparsed, connection.movable = header.unparsed, not self._tls
         if self._tls:

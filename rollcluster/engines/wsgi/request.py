@@ -55,7 +55,7 @@ class RequestRules:
         )
 
     def take_parser(self) -> tuple[h1c.H1CProtocol, list[bytes]]:
-        """With the list to which it appends the body."""
+        """A parser, and the list to which it appends the body."""
         try:
             return self.spare_parsers.pop()
         except IndexError:
@@ -165,7 +165,7 @@ class WsgiRequest:
         if self._spool:
             self._spool.close()
         self._chunks.clear()
-        if self.is_whole and self.replay:  # else its buffer may have grown, and would never shrink
+        if self.is_whole and self.replay:  # a larger request leaves the parser's buffer large
             self._parser.reset()
             self._rules.spare_parsers.append((self._parser, self._chunks))
         # The environ leads back here, and a cycle would wait for the garbage collector.

@@ -140,7 +140,8 @@ class Scheduler:
         now = monotonic()
         with self._lock:
             oldest = self._queue[0].arrival if self._queue else math.inf
-            since = min(self._shared.last_free.value, oldest)  # ours may be unable to move
+            # A thread of another worker is no help to a request of ours that cannot move.
+            since = min(self._shared.last_free.value, oldest)
             if self._polling.locked() or self._starved_until < now < since + STARVED_AFTER:
                 return False
             if not self._queue:
@@ -155,7 +156,7 @@ class Scheduler:
     # For the relay
 
     def wait_until_busy(self) -> bool:
-        """Wait while a free thread does. False after `stop`."""
+        """Wait until a request thread takes a turn. False after `stop`."""
         with self._polling:
             return not self._stopped
 
@@ -199,11 +200,11 @@ class Scheduler:
     def listen(self, sources: Iterable[Source]) -> None:
         """Accept from these, and from no others."""
         with self._lock:
-            while self._sources:
-                self._epoll.unregister(self._sources.popitem()[0])
-            for source in sources:
-                self._sources[source.fileno()] = source
-                self._epoll.register(source, select.EPOLLIN)
+            for fd in self._sources:
+                self._epoll.unregister(fd)
+            self._sources = {source.fileno(): source for source in sources}
+            for fd in self._sources:
+                self._epoll.register(fd, select.EPOLLIN)
 
     def shed(self, count: float) -> None:
         """Release that many connections, now or as they become idle. Those that wait go first."""

@@ -15,8 +15,8 @@ import msgspec
 from rollcluster.common import native
 from rollcluster.common.descriptors import open_shared_queue, open_socket
 from rollcluster.engines.backlog import receive_connection
-from rollcluster.engines.base import IdleConnection
 from rollcluster.engines.wsgi.request import MAX_REPLAY
+from rollcluster.wire.messages import IdleConnection
 
 _LARGEST_ENTRY = MAX_REPLAY + 1024
 _decode = msgspec.msgpack.Decoder(tuple[float, IdleConnection]).decode
@@ -46,9 +46,10 @@ class SharedQueue:
     def first_arrival(self) -> float:
         """Infinite if it is empty."""
         try:
-            return _decode(self._outlet.recv(_LARGEST_ENTRY, socket.MSG_PEEK))[0]
+            arrival, _ = _decode(self._outlet.recv(_LARGEST_ENTRY, socket.MSG_PEEK))
         except BlockingIOError:
             return math.inf
+        return arrival
 
     def is_empty(self) -> bool:
         return self.first_arrival() == math.inf

@@ -38,14 +38,16 @@ HEADS_LIMIT = 32 * MB
 DISK_LIMIT = 8 * GB  # or a quarter of the room there
 
 _REAL_PROGRESS = 16 * 1024  # a client that trickles less counts as stalled when room runs out
-# Nobody is cut sooner for the sake of a descriptor, of a full disk, or of DISK_LIMIT.
-_STOPPED_AFTER, _PAUSED_AFTER, _STALLED_AFTER = 0.1, 0.25, 2.0
-_IDLE_AFTER = 1.0  # nor an idle connection, whose next request may be on its way
-_CUT_SHARE = 32  # of the descriptors, freed at a time so that we sort seldom
+# The seconds without real progress after which a client may be cut:
+_STOPPED_AFTER = 0.1  # for its descriptor
+_IDLE_AFTER = 1.0  # for its descriptor, if it is idle, as its next request may be on its way
+_PAUSED_AFTER = 0.25  # when the disk is full
+_STALLED_AFTER = 2.0  # past DISK_LIMIT
+_CUT_SHARE = 32  # one in this many descriptors is freed at a time, so that we sort seldom
 _WORTH_A_FILE = 16 * 1024
 _LINGER, _LONGEST_LINGER = 2.0, 30.0
 _SWEEP_EVERY = 1.0
-_LOOK_EVERY = 0.01  # one of the waiting streams looks whether its thread is needed
+_LOOK_EVERY = 0.01  # how often some waiting stream looks whether its thread is needed
 _MAX_FLUSH = 4 * MB  # in one turn, so that others get theirs
 CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 

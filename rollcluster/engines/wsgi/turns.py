@@ -137,6 +137,7 @@ class TurnTaker(HttpEngine):
         return response.request.method in (b"GET", b"HEAD") or self._scheduler.queued >= longest
 
     def _answer(self, response: WsgiResponse) -> None:
+        """The gevent engine extends this."""
         self._handler.answer(response)
 
     def _refuse(self, response: WsgiResponse, why: str) -> None:
