@@ -1,3 +1,4 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,13 +9,25 @@ from tests.support.site import Site
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# rollcluster logs a fault of its own and serves on, so a test could pass without noticing it.
+OWN_FAULT = re.compile(
+    r"speaks another version of|could not be handled|Exception in callback|"
+    r"(\] \w+\.[\w.<>]+|handling \w+|HTTP/2|a transfer|the control API|with NATS) failed|"
+    r"the master failed to carry out"
+)
+
 
 @pytest.fixture
-def site():
+def site(request):
     with Site() as site:
         yield site
-        for program in site.started:
-            print(program.log[-6000:])  # shown if the test has failed
+        for program in reversed(site.started):
+            program.end()
+        logs = [program.log for program in site.started]
+    for log in logs:
+        print(log[-6000:])  # shown if the test has failed
+    if not request.node.get_closest_marker("causes_faults"):
+        assert [line for log in logs for line in log.splitlines() if OWN_FAULT.search(line)] == []
 
 
 @pytest.fixture(params=["asgi", "wsgi"])

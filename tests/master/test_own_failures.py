@@ -79,6 +79,7 @@ def test_a_fork_that_fails_costs_neither_the_template_nor_the_service(site):
     assert cluster.status()["templates"] == templates
 
 
+@pytest.mark.causes_faults
 def test_an_action_that_raises_ends_as_a_failure_and_later_ones_are_carried_out(site):
     site.write(
         "main.py",
