@@ -306,6 +306,25 @@ def test_reloads_under_curl_lose_no_request_and_run_none_twice(site, start, relo
     assert sorted(map(int, site.notes("ran"))) == list(range(sent))
 
 
+def test_streams_count_towards_max_requests_and_none_is_lost(site, start):
+    make_certificate(site.path)
+    cluster = start("--certfile=cert.pem", "--keyfile=key.pem", "--max-requests=100")
+    options = "--cacert cert.pem --noproxy * --parallel --parallel-max 8 --no-progress-meter -d x"
+    url = f"https://127.0.0.1:{cluster.port}/once?[0-399]"
+    answers = site.execute("curl", *options.split(), url).stdout
+    served = Counter(re.findall(r'"pid": (\d+)', answers))
+    assert sorted(map(int, site.notes("ran"))) == list(range(400))
+    assert served.total() == 400
+    assert len(served) > 1
+
+
+def test_a_connection_takes_a_worker_only_just_past_max_requests(site, start):
+    with Client(start("--max-requests=5").port) as client:
+        while not client.goaways:
+            assert client.outcome(client.ask("/once")) == 200
+    assert 5 <= len(site.notes("ran")) <= 8
+
+
 @pytest.mark.thorough
 def test_reloads_under_h2load_answer_every_request_that_ran(site, start):
     cluster = start(workers=2)

@@ -28,7 +28,7 @@ class AsgiSession(Http2Session["AsgiStream"], asyncio.Protocol):
 
     def __init__(self, first: HttpProtocol) -> None:
         self._engine = engine = first.engine
-        super().__init__(engine.settings)
+        super().__init__(engine.settings, lambda: engine.is_leaving)
         self.transport = first.transport
         self.app = first.app
         self.logs_access = first.access_log

@@ -10,7 +10,7 @@ A limit of zero would make httpx fail every later request.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Generic, Protocol, TypeVar
 
@@ -54,10 +54,11 @@ S = TypeVar("S", bound=OpenStream)
 
 
 class Http2Session(ABC, Generic[S]):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, is_leaving: Callable[[], bool]) -> None:
         self.conn = zttp.Connection(zttp.SERVER, zttp.HTTP2)
         self.streams: dict[int, S] = {}  # until their answers are whole
         self.last_used = self._all_sent = monotonic()
+        self._is_worker_leaving = is_leaving
         self._keep_alive = settings.keep_alive or STOP_LINGER
         self._newest = self._begun = self._resets = self._discarded = 0
         self._began_leaving = self._last_finished = 0.0
@@ -123,7 +124,7 @@ class Http2Session(ABC, Generic[S]):
         self.conn.stream(stream_id).reset(code)
         self._drop(stream_id)
 
-    def tick(self, *, is_leaving: bool) -> None:
+    def tick(self) -> None:
         now = monotonic()
         is_sending = self.conn.has_pending_send() or self.has_unsent()
         quiet = 0 if self.streams or is_sending else now - self.last_used
@@ -136,7 +137,7 @@ class Http2Session(ABC, Generic[S]):
             progress = max(self._began_leaving, self._last_finished)
             if now > min(progress + _WAIT_FOR_EACH, self._began_leaving + _WAIT_FOR_ALL):
                 self._go_away()
-        elif is_leaving or quiet > self._keep_alive:
+        elif self._is_worker_leaving() or quiet > self._keep_alive:
             self._leave()
 
     def abandon_streams(self) -> None:
@@ -167,10 +168,10 @@ class Http2Session(ABC, Generic[S]):
             return
         self._newest, self.last_used = stream_id, monotonic()
         self._begun += 1
-        if self._begun == MAX_STREAMS - 2 * _LAST_STREAMS:
-            self._leave()
-        elif self._begun == MAX_STREAMS - _LAST_STREAMS:  # some stream has stayed open
+        if self._begun == MAX_STREAMS - _LAST_STREAMS:  # some stream has stayed open
             self._go_away()
+        elif self._begun == MAX_STREAMS - 2 * _LAST_STREAMS or self._is_worker_leaving():
+            self._leave()
         if request.method == b"CONNECT":
             self.reset(stream_id, H2ErrorCode.HTTP_1_1_REQUIRED)
         elif not request.target.isascii():

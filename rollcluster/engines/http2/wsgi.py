@@ -37,11 +37,14 @@ class Gateway:
     """`serve_inner` gives the engine one end of a pair, to serve as a part of that connection."""
 
     def __init__(
-        self, settings: Settings, serve_inner: Callable[[HttpConnection, int], None]
+        self,
+        settings: Settings,
+        serve_inner: Callable[[HttpConnection, int], None],
+        is_leaving: Callable[[], bool],
     ) -> None:
         self.settings = settings
         self.serve_inner = serve_inner
-        self.is_leaving = False
+        self.is_leaving = is_leaving
         self.sessions: set[WsgiSession] = set()
         self.touched: set[WsgiSession] = set()  # in this round of events
         self._arrivals: deque[tuple[HttpConnection, bytes]] = deque()
@@ -72,7 +75,7 @@ class Gateway:
             if monotonic() > next_tick:
                 next_tick = monotonic() + _TICK
                 for session in list(self.sessions):
-                    session.tick(is_leaving=self.is_leaving)
+                    session.tick()
         self._handle_events(0)  # for the answers to requests that were cut
         for session in list(self.sessions):
             session.close()
@@ -112,7 +115,7 @@ class Gateway:
 
 class WsgiSession(Http2Session["InnerConnection"]):
     def __init__(self, gateway: Gateway, connection: HttpConnection) -> None:
-        super().__init__(gateway.settings)
+        super().__init__(gateway.settings, gateway.is_leaving)
         self.gateway = gateway
         self.connection = connection
         self.resting: deque[InnerConnection] = deque()  # the longest first
@@ -162,10 +165,10 @@ class WsgiSession(Http2Session["InnerConnection"]):
         writing = select.EPOLLOUT if self._unsent else 0
         self.gateway.watch(self.connection.fd, reading | writing, self._on_event)
 
-    def tick(self, *, is_leaving: bool) -> None:
+    def tick(self) -> None:
         while self.resting and monotonic() > self.resting[0].rests_until:
             self.resting.popleft().abandon()
-        super().tick(is_leaving=is_leaving)
+        super().tick()
 
     def close(self) -> None:
         if self not in self.gateway.sessions:

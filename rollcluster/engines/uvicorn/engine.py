@@ -134,7 +134,7 @@ class UvicornEngine(ProtocolHost):
     async def _accept(self) -> None:
         if self.limit.is_reached:
             return
-        self._leaving, self.quota = False, 0
+        self.is_leaving, self.quota = False, 0
         for protocol in list(self._paused):
             self._resume(protocol)
         await self._listen()
@@ -172,7 +172,7 @@ class UvicornEngine(ProtocolHost):
 
     def _withdraw(self) -> None:
         self._close_servers()
-        self._leaving = True
+        self.is_leaving = True
         self._shed(math.inf)
 
     def _wind_down(self, fds: Sequence[int]) -> None:
@@ -194,7 +194,7 @@ class UvicornEngine(ProtocolHost):
             pass
 
     def _shed(self, count: float) -> None:
-        self.quota = math.inf if self._leaving else count
+        self.quota = math.inf if self.is_leaving else count
         for protocol in self._protocols():
             self.see_off(protocol)
 
@@ -225,7 +225,7 @@ class UvicornEngine(ProtocolHost):
     async def _tick(self) -> StatusReport:
         if self._servers and self._served_options != self._tls_options():
             await self._listen()
-        if self._leaving:
+        if self.is_leaving:
             self._shed(math.inf)
         if self.streams_ended:
             for websocket in self.websockets():
@@ -234,7 +234,7 @@ class UvicornEngine(ProtocolHost):
         if self._swept != int(time.time()):
             self._sweep()
         for session in list(self.sessions):
-            session.tick(is_leaving=self._leaving)
+            session.tick()
         connections = len(self.state.connections) + len(self.sessions)
         connections += len(self._arriving) + len(self._adoptions)
         if self._stop_queue and not self._stop_queue.is_finished():

@@ -303,7 +303,7 @@ class ProtocolHost(LoopEngine):
         self.sessions: set[Any] = set()  # of HTTP/2
         self._arriving: dict[HttpProtocol, float] = {}  # accepted, but not yet in `state`
         self._paused: set[HttpProtocol] = set()
-        self._leaving = False
+        self.is_leaving = False
         self._stop_queue: StopQueue | None = None
 
     @abstractmethod
@@ -317,13 +317,13 @@ class ProtocolHost(LoopEngine):
 
     def welcome(self, protocol: HttpProtocol) -> None:
         self._arriving.pop(protocol, None)
-        if self._leaving:
+        if self.is_leaving:
             self.loop.call_soon(self.see_off, protocol)
 
     def admit(self, protocol: HttpProtocol, start: bytes | memoryview) -> bool:
         """Count a request towards max_requests, or pass it on if this worker takes no more."""
         if (
-            (self.limit.is_reached or self._leaving)
+            (self.limit.is_reached or self.is_leaving)
             and protocol.is_movable
             and protocol.is_idle
             and not self._stop_queue
@@ -359,9 +359,9 @@ class ProtocolHost(LoopEngine):
                 with suppress(OSError):  # out of descriptors: the next tick tries again
                     self.on_release(protocol.release())
                     self.quota -= 1
-            elif self._leaving and protocol.is_pipelining:
+            elif self.is_leaving and protocol.is_pipelining:
                 self._pause(protocol)
-        elif self._leaving:
+        elif self.is_leaving:
             self._resume(protocol)
             protocol.close_after_answer()
             if self._stop_queue and protocol.is_idle and protocol.is_quiet(STOP_LINGER):

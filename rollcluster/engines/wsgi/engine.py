@@ -166,9 +166,7 @@ class WsgiEngine(TurnTaker):
         # Asked before and after, so that no connection is missed on its way in or out.
         has_backlog = self._has_backlog()
         connections = self._connections.open.copy()
-        sessions = 0
-        if self._gateway:
-            self._gateway.is_leaving, sessions = self._leaving, self._gateway.count
+        sessions = self._gateway.count if self._gateway else 0
         has_backlog |= self._has_backlog()
         connections -= {response.connection for response in list(self._busy) if response.is_cut}
         self.activity.set_queue(threads=self.capacity, queued=self._scheduler.queued)

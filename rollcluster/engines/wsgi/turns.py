@@ -49,7 +49,7 @@ class TurnTaker(HttpEngine):
         if settings.http2:
             from rollcluster.engines.http2 import wsgi as http2
 
-            self._gateway = http2.Gateway(settings, self._serve_inner)
+            self._gateway = http2.Gateway(settings, self._serve_inner, lambda: self._leaving)
         self._busy: dict[WsgiResponse, Any] = {}  # each with the thread that runs the app for it
         self._counting = native.Lock()  # for max_requests
         self._leaving = False  # it takes no new work
