@@ -11,7 +11,7 @@ import threading
 import time
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 from a2wsgi import WSGIMiddleware
@@ -114,7 +114,11 @@ class WsgiOnUvicorn(UvicornEngine):
     """Its hooks run outside the event loop, as in any WSGI worker."""
 
     def __init__(self, setup: EngineSetup) -> None:
-        self._wsgi = WSGIMiddleware(setup.app, workers=setup.settings.threads)
+        def app(environ: Any, start_response: Any) -> Any:
+            environ.setdefault("REMOTE_ADDR", "")  # a2wsgi leaves it out on a unix socket
+            return setup.app(environ, start_response)
+
+        self._wsgi = WSGIMiddleware(app, workers=setup.settings.threads)
         super().__init__(replace(setup, app=self._wsgi))
 
     def start(self) -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.site import COMMAND, Connection, free_port, until
+from tests.support.site import COMMAND, Connection, UnixConnection, free_port, until
 
 NOT_LINUX = r"""
 import contextlib, fcntl, mmap, os, posix, re, resource, select, signal, socket, sys, time
@@ -95,6 +95,21 @@ def test_run_serves_in_one_process_with_hooks_singletons_and_tasks(mac, interfac
     assert (mac.notes("life"), mac.notes("clock ended")) == (LIFE, [""])
     assert program.log.count("one process") == 1
     assert "POST /eval" in program.log
+
+
+def test_a_wsgi_app_on_a_unix_socket_has_an_empty_remote_addr(mac):
+    mac.write(
+        "shop.py",
+        """
+        def app(environ, start_response):
+            start_response("200 OK", [])
+            return [repr(environ["REMOTE_ADDR"]).encode()]
+        """,
+    )
+    mac.spawn(COMMAND, "run", "shop:app", "--bind=unix:shop.sock").wait_for_log("listening on")
+    with UnixConnection(mac.path / "shop.sock") as client:
+        client.request("GET", "/")
+        assert client.getresponse().read() == b"''"
 
 
 def test_start_calls_a_function_and_its_imports_see_the_env_file(mac):
