@@ -20,6 +20,11 @@ def evaluate(body):
     return eval(body, SCOPE)
 
 
+def is_for_another(query):
+    pid = int(query.get("pid", os.getpid()))
+    return pid != os.getpid() and os.path.exists(f"/proc/{pid}")
+
+
 def identify(path, body, request):
     if path == "/count":
         note("requests", body.split()[0].decode())
@@ -47,7 +52,9 @@ def wsgi(environ, start_response):
     if path == "/sleep":
         note("sleeping", os.getpid())
         time.sleep(float(query["s"]))
-    if path == "/eval":
+    if path == "/eval" and is_for_another(query):
+        answer = None
+    elif path == "/eval":
         try:
             answer = {"result": evaluate(body)}
         except Exception as error:

@@ -121,7 +121,7 @@ def test_listeners_hear_one_order_on_every_worker_even_idle(site, interface, kin
     assert [each.eval("heard") for each in workers] == [heard] * 3
     assert heard[-1] == ["deleteCommand", "default", 4, None, workers[0].pid]
     assert [data for *_, data, pid in heard if pid == workers[1].pid] == list(range(50))
-    assert "ZeroDivisionError" in cluster.log
+    cluster.wait_for_log("ZeroDivisionError")
 
 
 MIRROR = """

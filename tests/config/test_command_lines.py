@@ -207,7 +207,7 @@ def test_a_gunicorn_file_runs_outside_the_master_and_again_at_each_reload(site):
     cluster = site.run("", "-c", "deploy/gunicorn.py", "--preload=never", workers=None, bind=None)
     assert cluster.eval("shade.COLOUR") == "red"
     assert "hello" in (site.path / "shop.log").read_text()
-    assert cluster.log.count("http_parser (in deploy/gunicorn.py) has no effect") == 1
+    cluster.assert_logged("http_parser (in deploy/gunicorn.py) has no effect", times=1)
 
     write_file("tan")
     (first,) = cluster.pids()

@@ -58,4 +58,4 @@ def test_a_full_runtime_directory_gets_one_line_and_the_cluster_serves(site):
     assert site.execute(*inside, COMMAND, "token", f"--control-socket={runtime}/site.sock").stdout
     site.execute(*inside, "rm", runtime / "fill")
     until(lambda: site.execute(*inside, COMMAND, "stop").stdout == "stopped\n")
-    assert cluster.log.count("No space left on device; make room there") == 1
+    cluster.assert_logged("No space left on device; make room there", times=1)

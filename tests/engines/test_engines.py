@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack, suppress
 
+import psutil
 import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect as connect_websocket
@@ -161,11 +162,24 @@ def test_connections_even_out_and_then_stay_put(site, interface):
     for connection in connections:
         connection.get()
     assert site.cli("scale", 4).returncode == 0
-    until(lambda: max(Counter(c.get()["pid"] for c in connections).values()) <= 27)
+
+    def homes():
+        return {
+            sock.raddr.port: pid
+            for pid in cluster.pids()
+            for sock in psutil.Process(pid).net_connections("tcp")
+            if sock.raddr
+        }
+
+    until(lambda: len(found := homes()) == 100 and max(Counter(found.values()).values()) <= 27)
     until(lambda: sum(w["connections"] for w in cluster.workers()) == 100)
-    homes, uptime = [c.get()["pid"] for c in connections], cluster.status()["uptime"]
+    evened, uptime = homes(), cluster.status()["uptime"]
     while cluster.status()["uptime"] < uptime + 1.5:
-        assert [connection.get()["pid"] for connection in connections] == homes
+        if interface == "asgi":  # a WSGI worker that is slow for a moment passes a request on
+            for connection in connections:
+                connection.get()
+        assert homes() == evened
+    assert [connection.get()["version"] for connection in connections] == [1] * 100
 
 
 def test_a_worker_with_no_free_thread_leaves_new_connections_to_the_other(site, background):
@@ -419,8 +433,8 @@ def test_a_hang_is_found_but_a_slow_client_is_not_taken_for_one(site, interface,
     background(cluster.eval, "stuck_here()")
     until(lambda: not is_alive(old), timeout=15)
     cluster.wait_for_log("in stuck_here")
-    assert "is hung" in cluster.log
-    assert "POST /eval" in cluster.log
+    cluster.wait_for_log("is hung")
+    cluster.wait_for_log("POST /eval")
     assert cluster.get()["pid"] != old
 
 

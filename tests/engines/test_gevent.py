@@ -73,9 +73,14 @@ def test_slow_clients_and_websockets_hold_up_nobody(site, secure):
         websocket = stack.enter_context(connect_websocket(url, ssl=trust, proxy=None))
         readers = [send(request(path, "Connection: close")) for path in ("/file", "/stream")]
         uploader = send(post(large, "Connection: close")[:-1])
-        for _ in range(2):  # a local lasts for one connection
-            quick = send(request() + request("/", "Connection: close"))
-            assert [answer.body for answer in quick.all()] == [b"True False", b"True True"]
+
+        def keeps_a_local():
+            first, second = send(request() + request("/", "Connection: close")).all()
+            assert first.body == b"True False"  # no other connection sees it
+            return second.body == b"True True"
+
+        for _ in range(2):
+            until(keeps_a_local)  # it does not if the first was slow, and the second was passed on
         websocket.send("hello")
         assert websocket.recv(10) == "hello"
 

@@ -202,7 +202,7 @@ def test_a_stream_is_treated_as_any_request(site, start):
         site.note("go")
         assert [client.outcome(stream) for stream in waiting] == [200] * 3
     until(lambda: [(w["errors"], w["connections"]) for w in cluster.workers()] == [(2, 0)])
-    assert "10.0.0.5 POST / 200" in cluster.log
+    cluster.wait_for_log("10.0.0.5 POST / 200")
 
 
 def test_a_slow_reader_holds_the_app_back_and_limits_end_a_connection(site, start):

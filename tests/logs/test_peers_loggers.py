@@ -57,7 +57,7 @@ def test_the_access_line_passes_the_apps_filters(site, interface, form):
     else:
         assert " 127.0.0.1 GET /a%0Ab?token=x 200 " in line
         assert line.endswith('ms 5B "/cart" "a \\"b\\""')
-    assert "g1] mark\n" in cluster.log
+    cluster.wait_for_log("g1] mark\n")
     assert (
         '\n{"as": "written"}\n' if interface == "wsgi" else "] through uvicorn's"
     ) in cluster.log
@@ -82,7 +82,7 @@ def test_a_peers_command_has_our_commands_and_warns_of_gunicorns_upgrade(site):
     cluster = site.launch(COMMAND, "gunicorn", "probe:wsgi", "-b", "127.0.0.1:0", "--pause=0")
     cluster.request("/fails")
     assert until(lambda: site.cli("logs", "ZeroDivisionError").stdout)
-    assert cluster.log.count("ZeroDivisionError") == 1
+    cluster.assert_logged("ZeroDivisionError", times=1)
     cluster.eval("cache_sync.save('a', 1)")
     assert cluster.try_restart()["state"] == "complete"
     assert cluster.eval("cache_sync.get('a'), os.environ['SERVER_SOFTWARE'][:9]") == [

@@ -34,7 +34,7 @@ def test_failed_releases_harm_no_request(site, interface, preload):
     traffic.assert_lossless(site)
     assert traffic.versions() == {1}
     assert cluster.pids() == pids
-    assert cluster.log.count("reload failed: ") == len(FAILURES)
+    cluster.assert_logged("reload failed: ", times=len(FAILURES))
 
 
 @pytest.mark.parametrize(

@@ -40,11 +40,12 @@ def test_one_worker_is_elected_after_a_reload_and_after_a_recycle(site, workers)
         cluster.reload()
     traffic.assert_lossless(site)
     (holder,) = elected(cluster)
-    assert f"{STOPS_FIRST}, as it holds the lock on '{site.path}/scheduler.lock'" in cluster.log
+    cluster.wait_for_log(f"{STOPS_FIRST}, as it holds the lock on '{site.path}/scheduler.lock'")
     os.kill(holder, signal.SIGTERM)
     until(lambda: len(set(cluster.pids()) - {holder}) == workers)
     assert len(elected(cluster)) == 1
-    assert (cluster.log.count(STOPS_FIRST), len(site.notes("hooks"))) == (2, 2)
+    cluster.assert_logged(STOPS_FIRST, times=2)
+    assert len(site.notes("hooks")) == 2
     assert not cluster.status()["crashes"]
 
 
@@ -82,7 +83,7 @@ def test_a_port_that_the_startup_opens_passes_to_the_successor(site):
     site.deploy(1, code)
     cluster = site.run("wsgi", workers=1)
     cluster.reload()
-    assert f"as it holds port {port}" in cluster.log
+    cluster.wait_for_log(f"as it holds port {port}")
     assert not cluster.status()["crashes"]
 
 

@@ -108,7 +108,7 @@ def test_an_action_that_raises_ends_as_a_failure_and_later_ones_are_carried_out(
         site.note(step)
         assert "KeyError('a bug')" in cluster.try_reload()["reason"]
         (site.base / "notes" / step).unlink()
-    assert cluster.log.count("the master failed to carry out") == 2
+    cluster.assert_logged("the master failed to carry out", times=2)
     cluster.reload()
 
 
@@ -140,8 +140,8 @@ def test_frozen_templates_services_and_janitors_are_replaced(site):
     until(lambda: cluster.status()["state"] == "down")
     until(lambda: cluster.status()["at_strength"] and not is_alive(service))
     assert not is_alive(template["pid"])
-    assert "the template did not fork web 0 within 4s" in cluster.log
-    assert "it was stopped by a signal" in cluster.log
+    cluster.wait_for_log("the template did not fork web 0 within 4s")
+    cluster.wait_for_log("it was stopped by a signal")
     assert cluster.stop() == 0
 
 

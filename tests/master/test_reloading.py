@@ -45,7 +45,7 @@ def test_every_trigger_rolls_to_the_code_on_disk(site, interface):
         trigger(cluster)
         cluster.wait_for_log("reload complete", count)
         assert {connection.get()["version"] for connection in cluster.each_worker()} == {name}
-    assert cluster.log.count("reload requested") == len(TRIGGERS)
+    cluster.assert_logged("reload requested", times=len(TRIGGERS))
 
 
 def test_the_command_shows_progress(site):
@@ -109,7 +109,7 @@ def test_a_request_during_a_rollout_queues_one_more(site):
     site.note("go")
     assert cluster.outcome(first + 1)["state"] == "complete"
     assert cluster.get()["version"] == 3
-    assert "reload already in progress" in cluster.log
+    cluster.wait_for_log("reload already in progress")
 
 
 def test_waiting_on_the_reload_route_holds_up_no_request(site, interface, background):
@@ -131,7 +131,7 @@ def test_a_hangup_to_the_process_group_disturbs_no_request(site, interface, back
         os.kill(pid, signal.SIGHUP)
     assert slow.result()["version"] == 1
     cluster.wait_for_log("reload complete")
-    assert cluster.log.count("reload requested") == 1
+    cluster.assert_logged("reload requested", times=1)
 
 
 def test_successors_import_together_and_old_workers_stay_until_the_last_one_serves(site):

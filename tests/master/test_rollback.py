@@ -34,7 +34,7 @@ def test_a_rollback_returns_to_the_previous_directory_and_runs_no_hook(site):
     status = cluster.status()
     assert status["release"] == {"directory": f"{site.path}/releases/2", "revision": "commit-2"}
     assert (status["on_disk"], status["notices"]) == (None, [])
-    assert "from commit-2 in " in cluster.log
+    cluster.wait_for_log("from commit-2 in ")
 
     with Traffic(cluster.port) as traffic:
         result = site.cli("rollback", cwd="releases/1")  # as from a shell that was left there

@@ -81,7 +81,7 @@ def test_a_worker_hung_in_c_is_replaced_with_its_stack_logged(site, interface, b
     until(replaced(cluster, [old], 1), timeout=15)
     until(lambda: not is_alive(old), timeout=10)
     cluster.wait_for_log("in stuck_here")
-    assert "is hung" in cluster.log
+    cluster.wait_for_log("is hung")
     assert cluster.get()["pid"] != old
 
 
@@ -179,7 +179,7 @@ def test_a_killed_template_harms_no_request_and_is_restored(site, interface):
     assert cluster.pids() == pids
     os.kill(pids[0], signal.SIGKILL)
     until(replaced(cluster, pids, 1))
-    assert "was killed by SIGKILL" in cluster.log
+    cluster.wait_for_log("was killed by SIGKILL")
     cluster.reload()
 
 
@@ -280,7 +280,7 @@ def test_there_is_one_worker_for_each_usable_cpu(site, cpus):
     allowed = sorted(os.sched_getaffinity(0))[:cpus]
     cluster = site.run("wsgi", workers=None, preexec_fn=lambda: os.sched_setaffinity(0, allowed))
     assert len(cluster.workers()) == len(allowed)
-    assert f"master starting {len(allowed)} workers" in cluster.log
+    cluster.wait_for_log(f"master starting {len(allowed)} workers")
 
 
 def test_a_short_chaos_run_ends_whole(site):

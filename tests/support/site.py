@@ -195,6 +195,10 @@ class Program:
     def wait_for_log(self, text, count=1, timeout=30):
         until(lambda: self.log.count(text) >= count, timeout)
 
+    def assert_logged(self, text, times):
+        self.wait_for_log(text, times)  # a thread writes the log, so it may lag
+        assert self.log.count(text) == times
+
     def signal(self, number):
         self.process.send_signal(number)
 
@@ -299,7 +303,7 @@ class Cluster(Listening):
                 for other in others:
                     other.suspend()
                     until(lambda other=other: other.status() == psutil.STATUS_STOPPED)
-                connections.append(self.connect())
+                connections.append(WorkerConnection("127.0.0.1", self.port, timeout=60))
                 connections[-1].pid = connections[-1].get()["pid"]
                 # If it were paused while still busy, it would pass the next request on.
                 asked = psutil.Process(wanted)
@@ -336,14 +340,33 @@ class Requests:
         return json.loads(text)
 
     def eval(self, expression):
-        answer = self.get("/eval", expression.encode())
-        if "error" in answer:
-            raise RemoteError(f"{answer['error']}: {answer['message']}")
-        return answer["result"]
+        return result_of(self.get("/eval", expression.encode()))
+
+
+def result_of(answer):
+    if "error" in answer:
+        raise RemoteError(f"{answer['error']}: {answer['message']}")
+    return answer["result"]
 
 
 class Connection(Requests, http.client.HTTPConnection):
     pass
+
+
+class WorkerConnection(Connection):
+    """A WSGI worker that is slow for a moment passes a connection on. `eval` finds it again."""
+
+    pid = None
+
+    def eval(self, expression):
+        def ask():
+            answer = self.get(f"/eval?pid={self.pid}", expression.encode())
+            if not answer:
+                self.close()
+                self.connect()
+            return answer
+
+        return result_of(until(ask))
 
 
 class TlsConnection(Requests, http.client.HTTPSConnection):

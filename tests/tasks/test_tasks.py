@@ -113,7 +113,7 @@ def test_a_task_that_its_caller_gave_up_on_long_ago_is_a_hang(site):
     cluster = serve(site, "--timeout=1", workers=1)
     assert cluster.eval("fault('jobs.block', 'never', timeout=0.2)")[0] == "TaskTimeout"
     until(lambda: not is_alive(int(site.notes("blocked")[0])))
-    assert "in wait_for_note" in cluster.log
+    cluster.wait_for_log("in wait_for_note")
     assert cluster.eval("call('jobs.echo', 1)") == 1
 
 
