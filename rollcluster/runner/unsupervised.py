@@ -7,10 +7,10 @@ import asyncio
 import inspect
 import logging
 import os
-import threading
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import msgspec
@@ -80,17 +80,15 @@ class UnsupervisedWorker(Lifecycle):
         if self._urls:
             log.info("listening on %s", ", ".join(self._urls))
         singletons = [
-            threading.Thread(target=_keep_running, args=[function], name=name, daemon=True)
-            for name, function in hooks.singletons.items()
+            native.Thread(partial(_keep_running, function))
+            for function in hooks.singletons.values()
         ]
-        for thread in singletons:
-            thread.start()
         while not self._terminations:
             self._tick()
             time.sleep(_TICK)
         self._drain(singletons)
 
-    def _drain(self, singletons: list[threading.Thread]) -> None:
+    def _drain(self, singletons: list[native.Thread]) -> None:
         """A second signal cuts it short."""
         engine = self._engine
         engine.withdraw()  # not `wind_down`, which needs a kind of socket that a Mac lacks
