@@ -7,13 +7,13 @@ import signal
 from contextlib import ExitStack
 
 import pytest
-from websockets.sync.client import connect
 
 from rollcluster import cache_sync
 from rollcluster.cache.client import topics
 from rollcluster.cache.client.process import process_cache
 from rollcluster.errors import CacheValueError
 from tests.support.site import ROOT
+from tests.support.websocket import connect_websocket
 
 
 def test_a_subscription_hears_its_topic_until_it_is_closed(rollcluster_local, background):
@@ -94,7 +94,7 @@ def test_the_chat_gives_the_clients_of_all_workers_one_order(site, background):
                 os.kill(pid, signal.SIGSTOP)
             try:
                 clients.append(
-                    stack.enter_context(connect(f"ws://127.0.0.1:{cluster.port}/room/a"))
+                    stack.enter_context(connect_websocket(f"ws://127.0.0.1:{cluster.port}/room/a"))
                 )
             finally:
                 for pid in others:

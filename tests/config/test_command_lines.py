@@ -19,6 +19,10 @@ from rollcluster.errors import ConfigError
 from tests.support.site import Connection, UnixConnection, free_port, is_alive, until
 
 
+def on_new_peers(*values):
+    return pytest.param(*values, marks=pytest.mark.new_peers)
+
+
 @pytest.fixture
 def typed(tmp_path, monkeypatch):
     """Reads a line as its command does, and then as a template does."""
@@ -44,7 +48,9 @@ def typed(tmp_path, monkeypatch):
         ("--host :: --uds a", {"bind": ("unix:a",), "socket_mode": "666"}),
         ("--socket-mode 600 --uds a", {"socket_mode": "600"}),
         ("--proxy-protocol app:app --http2", {"proxy_protocol": "auto", "http2": True}),
-        ("--proxy-protocol v2 --http-protocols h2,h1", {"proxy_protocol": "v2", "http2": True}),
+        on_new_peers(
+            "--proxy-protocol v2 --http-protocols h2,h1", {"proxy_protocol": "v2", "http2": True}
+        ),
         ("--host ::", {"bind": ("[::]:8000",)}),
         ("--no-proxy-headers --forwarded-allow-ips '*'", {"forwarded_allow_ips": ()}),
         ("--ws-per-message-deflate False app:app", {"ws_per_message_deflate": False}),
@@ -53,7 +59,7 @@ def typed(tmp_path, monkeypatch):
         ("-k uvicorn.workers.UvicornWorker --threads 8", {"threads": 1}),
         ("-k uvicorn_worker.UvicornH11Worker --threads 8", {"threads": 1}),
         ("-k gthread --threads 8", {"threads": 8}),
-        (
+        on_new_peers(
             "--umask 0 --protocol http --ssl-cert-reqs 2",
             {"socket_mode": "777", "cert_reqs": "required"},
         ),
@@ -71,12 +77,14 @@ def test_flags_become_settings(typed, line, expected):
         ("-k eventlet", "eventlet is not supported.* use the worker class gevent"),
         ("-k gunicorn.workers.geventlet.EventletWorker", "dropped eventlet"),
         ("-k tornado", "tornado is not supported.* remove it"),
-        ("--protocol uwsgi --strip-header-spaces", "(?s)proxy_pass.*correct the client"),
+        on_new_peers(
+            "--protocol uwsgi --strip-header-spaces", "(?s)proxy_pass.*correct the client"
+        ),
         ("--header 'a b:c'", "it takes Name:value"),
         ("--ws-max-queue many", "'many' is not a valid integer"),
         ("--engine granian", "--stream-uploads"),
         ("-e hunter2", r"^raw_env \(from a flag\): it takes NAME=value"),
-        ("--http-protocols h3,h1", "Invalid protocol 'h3'"),
+        on_new_peers("--http-protocols h3,h1", "Invalid protocol 'h3'"),
         ("--proxy-allow-from balancer", "give addresses"),
         ("--max-request 5", "in full, as --max-requests or --max-requests-jitter"),
         ("--worker_class sync", "did you mean '--worker-class'"),
@@ -96,6 +104,7 @@ def test_a_peers_name_as_a_keyword_gets_its_own_advice():
             check({name: "1"}, "given")
 
 
+@pytest.mark.new_peers
 def test_the_peers_variables_rank_below_ours_and_are_named_in_the_log(typed):
     environ = {
         "GUNICORN_CMD_ARGS": "--workers=3 --timeout 9 --threads 2 --http-parser 'fast'",
@@ -172,7 +181,7 @@ def test_the_environment_file_is_the_apps_own(typed, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("protocol = 'uwsgi'", r"protocol \(in conf.py\) is not supported"),
+        on_new_peers("protocol = 'uwsgi'", r"protocol \(in conf.py\) is not supported"),
         ("import os; os._exit(0)", "ended the process"),
         ("\n1 / 0", r"ZeroDivisionError: division by zero \(line 2\)"),
         ("workers = 'many'", "'many' for workers"),
@@ -185,6 +194,7 @@ def test_a_bad_gunicorn_file_is_refused(typed, tmp_path, text, message):
         typed("-c conf.py")
 
 
+@pytest.mark.new_peers
 def test_a_gunicorn_file_runs_outside_the_master_and_again_at_each_reload(site):
     def write_file(colour):
         site.write(

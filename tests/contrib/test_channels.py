@@ -7,12 +7,12 @@ from contextlib import ExitStack
 
 import pytest
 from asgiref.sync import async_to_sync
-from websockets.sync.client import connect
 
 from rollcluster.cache.client.process import process_cache
 from rollcluster.contrib.channels import Layer
 from rollcluster.errors import ConfigError
 from tests.support.fleet import Fleet
+from tests.support.websocket import connect_websocket
 from tests.test_docs import blocks
 
 
@@ -135,7 +135,7 @@ def join_chat(stack, clusters, workers):
     clients = {}
     while len(clients) < workers:
         for cluster in clusters:
-            client = stack.enter_context(connect(f"ws://127.0.0.1:{cluster.port}/"))
+            client = stack.enter_context(connect_websocket(f"ws://127.0.0.1:{cluster.port}/"))
             clients.setdefault(client.recv(20), client)
     return list(clients.values())
 

@@ -10,7 +10,6 @@ import sys
 import pytest
 import yaml
 from websockets.exceptions import ConnectionClosed
-from websockets.sync.client import connect
 
 from rollcluster.config.flags import read_flags
 from rollcluster.master.processes.monitor import SHUTDOWN_ALLOWANCE
@@ -18,6 +17,7 @@ from rollcluster.settings import Settings
 from tests.support.deployment import EXAMPLES, activate, read_unit, start_nginx
 from tests.support.site import COMMAND, Connection, UnixConnection, until
 from tests.support.traffic import Traffic
+from tests.support.websocket import connect_websocket
 
 POD = next(yaml.safe_load_all((EXAMPLES / "kubernetes.yaml").read_text()))["spec"]["template"][
     "spec"
@@ -115,7 +115,7 @@ def test_websockets_streams_and_uploads_pass_through_nginx(site):
         connection.request("GET", "/events")
         assert connection.getresponse().readline() == b"data: 1\n"
         site.note("heard")
-    with connect(f"ws://127.0.0.1:{port}/", proxy=None) as websocket:
+    with connect_websocket(f"ws://127.0.0.1:{port}/") as websocket:
         websocket.send("hello")
         assert websocket.recv(20) == "1: hello"
         cluster.reload()

@@ -10,11 +10,11 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 from websockets.exceptions import ConnectionClosed
-from websockets.sync.client import connect as connect_websocket
 
 from tests.support.site import COMMAND, TlsConnection, UnixConnection, is_alive, until
 from tests.support.tls import make_certificate
 from tests.support.traffic import Traffic, post, read_answer
+from tests.support.websocket import connect_websocket
 
 
 @pytest.fixture(params=["asgi", "wsgi", pytest.param("gevent", marks=pytest.mark.thorough)])
@@ -281,7 +281,7 @@ def test_the_grace_period_bounds_a_stubborn_stream_and_shutdown_still_runs(site,
 def test_a_websocket_gets_a_last_message_and_code_1012(site):
     cluster = site.run("asgi")
     url = f"ws://127.0.0.1:{cluster.port}/"
-    with connect_websocket(url, proxy=None) as websocket:
+    with connect_websocket(url) as websocket:
         websocket.send("hello")
         assert websocket.recv(10) == "1: hello"
         site.deploy(2)
@@ -290,7 +290,7 @@ def test_a_websocket_gets_a_last_message_and_code_1012(site):
         with pytest.raises(ConnectionClosed) as closed:
             websocket.recv(10)
     assert closed.value.rcvd.code == 1012
-    with connect_websocket(url, proxy=None) as websocket:
+    with connect_websocket(url) as websocket:
         websocket.send("again")
         assert websocket.recv(10) == "2: again"
 

@@ -9,12 +9,12 @@ import psutil
 import pytest
 import socketio
 from websockets.exceptions import ConnectionClosed
-from websockets.sync.client import connect as connect_websocket
 
 from tests.engines.wsgi.raw import Answers, post, request
 from tests.support.site import is_alive, until
 from tests.support.tls import make_certificate
 from tests.support.traffic import Traffic
+from tests.support.websocket import connect_websocket
 
 WAITING = 300
 SITE = """
@@ -70,7 +70,7 @@ def test_slow_clients_and_websockets_hold_up_nobody(site, secure):
             return Answers(sock)
 
         url = f"{'wss' if secure else 'ws'}://127.0.0.1:{cluster.port}/ws"
-        websocket = stack.enter_context(connect_websocket(url, ssl=trust, proxy=None))
+        websocket = stack.enter_context(connect_websocket(url, ssl=trust))
         readers = [send(request(path, "Connection: close")) for path in ("/file", "/stream")]
         uploader = send(post(large, "Connection: close")[:-1])
 
@@ -174,7 +174,7 @@ def test_flask_socketio(site, worker_class, prelude):
             assert client.call("echo", "hello", timeout=10) == "hello"
             client.client.eio.queue.join()
     url = f"ws://127.0.0.1:{cluster.port}/socket.io/?EIO=4&transport=websocket"
-    with connect_websocket(url, proxy=None) as websocket:
+    with connect_websocket(url) as websocket:
         assert "sid" in websocket.recv(10)
         cluster.reload()
         with pytest.raises(ConnectionClosed) as closed:

@@ -6,12 +6,12 @@ import time
 import pytest
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from websockets.exceptions import ConnectionClosed
-from websockets.sync.client import connect as connect_websocket
 
 from rollcluster.engines import engine_for
 from rollcluster.errors import ConfigError
 from rollcluster.settings import Settings
 from tests.support.site import until
+from tests.support.websocket import connect_websocket
 
 CHUNKED = "POST / HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n"
 
@@ -75,7 +75,7 @@ def test_uvicorn_honours_the_settings_of_headers_and_websockets(site):
     head = exchange(cluster, get(headers="Connection: close\r\n")).partition("\r\n\r\n")[0]
     assert "server:" not in head
     assert "date:" not in head
-    with connect_websocket(f"ws://127.0.0.1:{cluster.port}/", proxy=None) as websocket:
+    with connect_websocket(f"ws://127.0.0.1:{cluster.port}/") as websocket:
         assert "Sec-WebSocket-Extensions" not in websocket.response.headers
         websocket.send("x" * 101)
         with pytest.raises(ConnectionClosed) as closed:

@@ -67,6 +67,7 @@ def shop(parity):
         site.env["TZ"] = "UTC"
 
 
+@pytest.mark.new_peers
 def test_gunicorns_files_and_their_rotation(parity):
     def observe(server):
         access, error = server.site.path / "access.log", server.site.path / "error.log"
@@ -140,6 +141,7 @@ def test_gunicorns_format_logger_class_and_request_hooks(parity):
     assert (len(logged), answer) == (10, [b"sevenhello", "undisclosed"])
 
 
+@pytest.mark.new_peers
 def test_statsd_and_syslog(parity):
     parity.write(
         "gunicorn.conf.py",

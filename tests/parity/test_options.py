@@ -14,10 +14,10 @@ import pytest
 import uvicorn
 from gunicorn.config import KNOWN_SETTINGS
 from websockets.exceptions import ConnectionClosed
-from websockets.sync.client import connect
 
 from rollcluster.config.options import RULES, RUN_SWITCHES, Ignored, Refused, fields_by_flag
 from tests.support.site import UnixConnection, is_alive, until
+from tests.support.websocket import connect_websocket
 
 MIRROR = """
     import json, os, socket, struct, sys, time
@@ -78,7 +78,7 @@ def is_closed_within(connection, seconds):
 
 
 def close_code(server, text):
-    with connect(f"ws://127.0.0.1:{server.port}/", proxy=None) as websocket:
+    with connect_websocket(f"ws://127.0.0.1:{server.port}/") as websocket:
         websocket.send(text)
         with pytest.raises(ConnectionClosed) as closed:
             websocket.recv(30)
@@ -129,6 +129,7 @@ def test_defaults(parity):
     assert (seen["marks"][0], seen["workers"], seen["socket"]) == ("gunicorn", 1, ("https", 0o777))
 
 
+@pytest.mark.new_peers
 def test_process_and_sockets(parity):
     parity.write("src/app.py", MIRROR)
     parity.write("lib/shade.py", "NAME = 'red'")
@@ -212,6 +213,7 @@ def test_underscores_recycling_and_timeouts(parity):
     assert list(seen.values()) == [True, True, "k", 5, 1]
 
 
+@pytest.mark.new_peers
 def test_gunicorns_own_asgi_worker(parity):
     parity.write("app.py", MIRROR)
 
@@ -351,6 +353,7 @@ def test_user_and_group(parity):
     ],
     ids=["proxy", "http2"],
 )
+@pytest.mark.new_peers
 def test_the_proxy_protocol_and_http2(parity, flags, how, version):
     parity.write("app.py", MIRROR)
 

@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from websockets.sync.client import connect
 
 from tests.parity.test_options import LOOP, MIRROR, ask, close_code, is_closed_within
 from tests.support.site import COMMAND, UnixConnection, until
+from tests.support.websocket import connect_websocket
 
 H2C = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk"}
 FORWARDED = {"X-Forwarded-For": "10.0.0.5, 10.0.0.6", "X-Forwarded-Proto": "https"}
@@ -43,6 +43,7 @@ def test_defaults(parity):
     assert (seen["marks"], seen["workers"]) == (["uvicorn", "yes", "uvloop"], 1)
 
 
+@pytest.mark.new_peers
 def test_protocols_and_headers(parity):
     parity.write("src/app.py", MIRROR + "\n    def make(): return asgi")
     parity.write("src/loops.py", "import asyncio\nclass Own(asyncio.SelectorEventLoop): pass")
@@ -55,7 +56,7 @@ def test_protocols_and_headers(parity):
         with socket.create_connection(("127.0.0.1", server.port), 30) as sock:
             sock.sendall(b"GET / HTTP/1.1\r\nEndless: " + b"x" * 3000)
             endless = sock.recv(12)
-        with connect(f"ws://127.0.0.1:{server.port}/", proxy=None) as websocket:
+        with connect_websocket(f"ws://127.0.0.1:{server.port}/") as websocket:
             websocket.send("'wsproto' in sys.modules")
             library = websocket.recv(30), "Sec-WebSocket-Extensions" in websocket.response.headers
         return {
@@ -92,6 +93,7 @@ def test_a_factory_that_sets_a_loop_policy_keeps_its_loop(parity):
     assert parity.compare(line, lambda server: ask(server, "asgi.loop.is_running()")) is True
 
 
+@pytest.mark.new_peers
 def test_limits_and_context(parity):
     parity.write(
         "app.py",
@@ -104,7 +106,7 @@ def test_limits_and_context(parity):
             time.sleep(1.1)  # the connection's age is the thing under test
             connection.request("GET", "/")
             aged = connection.getresponse().getheader("Connection")
-        with connect(f"ws://127.0.0.1:{server.port}/", proxy=None) as websocket:
+        with connect_websocket(f"ws://127.0.0.1:{server.port}/") as websocket:
             websocket.protocol.send_frame = lambda frame: None  # so it answers no ping
             silent = websocket.protocol, until(lambda: websocket.protocol.close_rcvd)
         return {
@@ -184,7 +186,7 @@ def test_workers_recycling_concurrency_and_the_stop(parity):
         time.sleep(0.5)  # within the delay
         late = ask(server, "1")
         url = f"ws://127.0.0.1:{server.port}/"
-        with connect(url, proxy=None), connect(url, proxy=None), connect(url, proxy=None):
+        with connect_websocket(url), connect_websocket(url), connect_websocket(url):
             crowded = ask(server, "1")
         server.wait(20)
         return late, crowded
@@ -233,6 +235,7 @@ def test_an_inherited_socket_and_a_wsgi_app(parity):
     assert seen[0] == seen[1] == ({"result": "/a"}, ['INFO:      - "POST /a?b HTTP/1.1" 200 OK'])
 
 
+@pytest.mark.new_peers
 def test_http2(parity):
     parity.write("app.py", MIRROR)
 

@@ -14,13 +14,13 @@ import flask
 import flask_sock
 import pytest
 from websockets.exceptions import ConnectionClosed
-from websockets.sync.client import connect as connect_websocket
 
 from rollcluster.engines.wsgi.context import thread_context
 from tests.engines.wsgi import mirror
 from tests.engines.wsgi.raw import post, request
 from tests.support.site import until
 from tests.support.tls import make_certificate
+from tests.support.websocket import connect_websocket
 
 
 def environ_of(served, data):
@@ -41,7 +41,7 @@ def test_a_websocket_may_stay_quiet_past_every_timeout(serve, limits, tmp_path, 
     files = {"certfile": str(tmp_path / "cert.pem"), "keyfile": str(tmp_path / "key.pem")}
     served = serve(app, timeout=0.1, keep_alive=0.1, **files if secure else {})
     url = f"{'wss' if secure else 'ws'}://127.0.0.1:{served.address[1]}/"
-    with connect_websocket(url, ssl=trust, proxy=None) as websocket:
+    with connect_websocket(url, ssl=trust) as websocket:
         time.sleep(0.5)  # the silence is the thing under test
         assert not served.engine.stalls(time.monotonic())
         websocket.send("x" * 500_000)
@@ -55,7 +55,7 @@ def test_a_drain_closes_a_websocket_with_1012(serve):
     app = flask.Flask(__name__)
     flask_sock.Sock(app).route("/")(lambda websocket: websocket.receive())
     served = serve(app, graceful_timeout=0.2)
-    with connect_websocket(f"ws://127.0.0.1:{served.address[1]}/", proxy=None) as websocket:
+    with connect_websocket(f"ws://127.0.0.1:{served.address[1]}/") as websocket:
         served.engine.announce_drain()
         with pytest.raises(ConnectionClosed) as closed:
             websocket.recv(10)

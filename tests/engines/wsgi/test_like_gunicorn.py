@@ -14,6 +14,7 @@ from tests.engines.wsgi import mirror
 from tests.engines.wsgi.raw import Answers, chunked, post, request
 from tests.support.site import Site, free_port, until
 
+PEER = Path(sys.prefix, "peer")  # a current gunicorn, where the installed one is the lowest
 # These name the process or the socket, or are what the worker class happens to be.
 UNLIKE = {"REMOTE_PORT", "SERVER_SOFTWARE", "wsgi.multithread", "wsgi.multiprocess"}
 SENTINEL = request("/sized", "Connection: close")  # is answered only if the connection is kept
@@ -109,7 +110,8 @@ def servers():
         port, paths = free_port(), [str(site.path / name) for name in ("theirs", "ours")]
         binds = "-b", f"127.0.0.1:{port}", "-b", f"unix:{paths[0]}"
         gunicorn = Path(sys.executable).with_name("gunicorn")
-        site.spawn(gunicorn, "mirror:app", "-k", "gthread", *binds, env={"HOME": str(site.base)})
+        env = {"HOME": str(site.base), "PYTHONPATH": str(PEER)}
+        site.spawn(gunicorn, "mirror:app", "-k", "gthread", *binds, env=env)
         cluster = site.run("mirror:app", "-b", f"unix:{paths[1]}", workers=1)
         until(Path(paths[0]).exists)
         yield {"tcp": [("127.0.0.1", port), ("127.0.0.1", cluster.port)], "unix": paths}
