@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import httptools
 import pytest
 
 from tests.engines.wsgi import mirror
@@ -160,6 +161,8 @@ def test_a_request_is_refused_alike(servers, name):
 
 @pytest.mark.parametrize("way", mirror.WAYS)
 def test_an_answer_is_written_alike(servers, way):
+    if way == "not-modified" and httptools.__version__ == "0.6.1":
+        pytest.skip("this test's own client would wait for the body of a 304")
     theirs, ours = (outcome(address, request(f"/{way}")) for address in servers["tcp"])
     assert ours == theirs != []
     assert "stolen" not in str(ours)
